@@ -1,0 +1,9 @@
+"""The errors and warnings that vkinfer shows to its users."""
+
+
+class VkinferError(Exception):
+    """Base of every error that a user can cause. The message names the cause and, where there is one, the remedy."""
+
+
+class VkinferWarning(UserWarning):
+    """Something that a user should know although the work goes on. The command line prints it on standard error."""
