@@ -1,0 +1,138 @@
+"""Opens a GGUF model: its metadata, and its tensors as views of the memory-mapped files."""
+
+import math
+import mmap
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from numpy.typing import NDArray
+
+from vkinfer.errors import VkinferError
+from vkinfer.files.header import TensorEntry, damaged, parse_header, truncated
+from vkinfer.files.metadata import Metadata
+from vkinfer.files.shards import shard_names
+from vkinfer.files.signature import SIGNATURE_BYTES, require_gguf
+
+__all__ = ["GgufFile", "Metadata", "Tensor", "read_gguf", "require_language_model"]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]  # NumPy's order: the last is the row length, a whole number of the type's blocks
+    type: GGMLQuantizationType
+    data: NDArray[np.uint8]  # flat and read-only; exactly as long as the shape and the type say
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    """A model, whole even if it is split. Its files stay mapped for as long as it or a tensor's data is alive."""
+
+    path: Path  # of the first shard
+    metadata: Metadata
+    tensors: dict[str, Tensor]
+    size: int  # in bytes, of all shards
+    _mappings: tuple[mmap.mmap, ...] = field(default=(), repr=False)
+
+    def release(self) -> None:
+        """Drops the pages read so far from this process's resident memory. Tensors stay readable."""
+        if sys.platform != "win32":
+            for mapping in self._mappings:
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
+    """Opens a GGUF file, or a split model by any of its shards. Only the headers are read."""
+    file = _read_one(Path(path))
+    count = file.metadata.integer("split.count", 1)
+    return _read_shards(file.path, count) if count > 1 else file
+
+
+def require_language_model(file: GgufFile) -> None:
+    """Refuses the kinds of GGUF file that cannot generate text, by saying what they are."""
+    metadata = file.metadata
+    architecture = metadata.string("general.architecture", "")
+    kind = metadata.string("general.type", "model")
+    pools = metadata.integer(f"{architecture}.pooling_type", 0) > 0
+    if architecture == "clip" or kind == "mmproj":
+        problem = "is a vision or audio projector (clip), not a language model. Use the model that it came with."
+    elif kind == "adapter":
+        problem = "is a LoRA adapter, not a whole model. Merge it into its base model and use the result."
+    elif pools or "bert" in architecture or not metadata.flag(f"{architecture}.attention.causal", True):
+        problem = "is an embedding model, which cannot generate text. Use a chat or completion model."
+    elif not file.tensors:
+        problem = "holds no weights: it is only a vocabulary or metadata. Use the whole model's file."
+    else:
+        return
+    raise VkinferError(f"{file.path} {problem}")
+
+
+def _read_shards(any_shard: Path, count: int) -> GgufFile:
+    paths = [any_shard.with_name(name) for name in shard_names(any_shard.name)]
+    if len(paths) != count:
+        raise VkinferError(
+            f"{any_shard} is one of {count:,} shards, and its name doesn't lead to the others. "
+            f"Name them NAME-00001-of-{count:05}.gguf and so on."
+        )
+    for path in paths:
+        if not path.exists():
+            raise VkinferError(f"The shard {path} is missing. Put all {count} shards of the model in one folder.")
+
+    shards = [_read_one(path) for path in paths]
+    metadata = shards[0].metadata  # the other shards carry only their own numbers
+    tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
+    in_order = all(shard.metadata.integer("split.no", index) == index for index, shard in enumerate(shards))
+    if not in_order or len(tensors) != metadata.integer("split.tensors.count", len(tensors)):
+        raise VkinferError(f"The shards of {paths[0]} don't belong together. Download all of them again.")
+    mappings = tuple(mapping for shard in shards for mapping in shard._mappings)
+    return GgufFile(paths[0], metadata, tensors, sum(shard.size for shard in shards), mappings)
+
+
+def _read_one(path: Path) -> GgufFile:
+    content = _map(path)
+    header = parse_header(path, content)
+    if unknown := sorted({entry.type for entry in header.tensors} - GGML_QUANT_SIZES.keys()):
+        raise VkinferError(
+            f"{path} has tensors of unknown type (number {', '.join(map(str, unknown[:8]))}). "
+            "Use another quantization of the model, such as Q4_K_M or Q8_0."
+        )
+
+    tensors: dict[str, Tensor] = {}
+    everything = np.frombuffer(content, np.uint8)
+    end = 0
+    for entry in sorted(header.tensors, key=lambda entry: entry.offset):
+        if entry.name in tensors or entry.offset < end:
+            raise damaged(path, f"the tensor {entry.name[:100]!r} repeats or overlaps another")
+        end = entry.offset + _byte_size(path, entry)
+        data = everything[entry.offset : end]
+        tensors[entry.name] = Tensor(entry.name, entry.shape, GGMLQuantizationType(entry.type), data)
+    if end > len(content):
+        raise truncated(path, len(content), f"{end:,}")
+    return GgufFile(path, header.metadata, tensors, len(content), (content,))
+
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        if path.is_dir():
+            raise VkinferError(f"{path} is a folder. Give a GGUF file, or run `vkinfer convert` on a checkpoint.")
+        if path.exists() and not path.is_file():
+            raise VkinferError(f"{path} is not a regular file, so it cannot be mapped. Save the model to disk first.")
+        with path.open("rb") as file:
+            require_gguf(path, file.read(SIGNATURE_BYTES))
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except FileNotFoundError:
+        raise VkinferError(f"{path}: no such file. Check the path.") from None
+    except OSError as error:
+        raise VkinferError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _byte_size(path: Path, entry: TensorEntry) -> int:
+    type = GGMLQuantizationType(entry.type)
+    block_length, block_bytes = GGML_QUANT_SIZES[type]
+    if 0 in entry.shape or entry.shape[-1] % block_length:
+        raise damaged(path, f"the {type.name} tensor {entry.name[:100]!r} cannot have the shape {entry.shape}")
+    return math.prod(entry.shape) // block_length * block_bytes

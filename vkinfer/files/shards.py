@@ -1,0 +1,14 @@
+"""The file names of a model that is split into shards: `name-00001-of-00003.gguf` and so on."""
+
+import re
+
+_SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.[^./]*)?")
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all shards, in order, given any one of them. A name without shard numbers stands alone."""
+    match = _SHARD.fullmatch(name)
+    if not match:
+        return [name]
+    stem, count, extension = match.groups("")
+    return [f"{stem}-{number:05}-of-{count}{extension}" for number in range(1, int(count) + 1)] or [name]
