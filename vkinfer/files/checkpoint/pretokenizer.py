@@ -1,0 +1,48 @@
+"""GGUF stores how text is split before BPE as a name. This finds the name for a tokenizer.json's definition."""
+
+from vkinfer.errors import VkinferError
+from vkinfer.files.checkpoint.reader import Json
+
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+_NAMES: dict[tuple[str, ...], str] = {
+    ("GPT-2's words",): "gpt-2",
+    ("single digits", "GPT-2's words"): "smollm",
+    (_LLAMA3,): "llama-bpe",
+    (_LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}"),): "qwen2",
+    (_TEKKEN,): "tekken",
+}
+
+
+def pretokenizer_name(definition: Json | None) -> str:
+    """The value of `tokenizer.ggml.pre`. A guess would quietly make the model worse, so an unknown one is refused."""
+    name = _NAMES.get(tuple(_splits(definition)))
+    if name is None:
+        raise VkinferError(
+            f"The pre-tokenizer in tokenizer.json is none of {', '.join(_NAMES.values())}, so it cannot be converted. "
+            "Use a GGUF of the model."
+        )
+    return name
+
+
+def _splits(definition: Json | None) -> list[str]:
+    """Each step that cuts text: its regular expression, or else a description."""
+    match definition:
+        case {"type": "Sequence", "pretokenizers": steps}:
+            return [split for step in steps for split in _splits(step)]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+            return [pattern]
+        case {"type": "Digits", "individual_digits": True}:
+            return ["single digits"]
+        case {"type": "ByteLevel", "add_prefix_space": False, **options}:
+            return ["GPT-2's words"] if options.get("use_regex", True) else []
+        case _:
+            return ["unknown"]

@@ -1,0 +1,135 @@
+"""A checkpoint's tokenizer as GGUF's `tokenizer.*` keys: tokens, merges or scores, special tokens, chat template."""
+
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf import GGUFWriter, TokenType
+from sentencepiece import SentencePieceProcessor
+
+from vkinfer.errors import VkinferError, VkinferWarning
+from vkinfer.files.checkpoint.pretokenizer import pretokenizer_name
+from vkinfer.files.checkpoint.reader import Checkpoint, Json
+
+
+@dataclass(frozen=True)
+class _Token:
+    text: str
+    type: TokenType = TokenType.NORMAL
+    score: float = 0.0  # SentencePiece joins first the neighbours whose union scores highest
+
+
+def describe_vocabulary(checkpoint: Checkpoint, writer: GGUFWriter) -> None:
+    definition, settings = checkpoint.json("tokenizer.json"), checkpoint.json("tokenizer_config.json")
+    if definition and definition["model"].get("type", "BPE") != "BPE":
+        raise VkinferError(f"{checkpoint.name} has a {definition['model']['type']} tokenizer. Only BPE is converted.")
+    byte_level = bool(definition) and not definition["model"].get("byte_fallback")
+
+    if byte_level:
+        tokens = {id: _Token(text) for text, id in definition["model"]["vocab"].items()}
+    elif definition and not checkpoint.find("tokenizer.model"):
+        tokens = _score_by_merges(definition["model"])
+    else:
+        tokens = _read_sentencepiece(checkpoint.require("tokenizer.model"))
+    _mark_added_tokens(tokens, definition, settings)
+
+    # The embedding often has spare rows, to make its height a round number. GGUF wants a token for each.
+    size = checkpoint.config["vocab_size"]
+    if size > 2 * len(tokens) or any(id >= size and token.type == TokenType.NORMAL for id, token in tokens.items()):
+        raise VkinferError(
+            f"{checkpoint.name} has {len(tokens):,} tokens, but config.json says {size:,}. "
+            "Check that the files come from one model."
+        )
+    rows = [tokens.get(id) or _Token(f"[PAD{id}]", TokenType.UNUSED) for id in range(size)]
+
+    writer.add_tokenizer_model("gpt2" if byte_level else "llama")
+    writer.add_tokenizer_pre(pretokenizer_name(definition["pre_tokenizer"]) if byte_level else "default")
+    writer.add_token_list([token.text for token in rows])
+    writer.add_token_types([token.type for token in rows])
+    if byte_level:
+        writer.add_token_merges([" ".join(pair) for pair in _merges(definition["model"])])
+    else:
+        writer.add_token_scores([token.score for token in rows])
+        writer.add_add_space_prefix(settings.get("add_prefix_space") is not False)
+
+    _describe_special_tokens(checkpoint, settings, [token.text for token in rows], writer)
+    writer.add_add_bos_token(bool(settings.get("add_bos_token", not definition or _adds_bos(definition))))
+    template = checkpoint.find("chat_template.jinja")
+    writer.add_chat_template(template.read_text("utf-8") if template else settings.get("chat_template") or "")
+
+
+def _read_sentencepiece(path: Path) -> dict[int, _Token]:
+    try:
+        model = SentencePieceProcessor(model_proto=path.read_bytes())
+    except RuntimeError as error:
+        raise VkinferError(f"{path} is not a SentencePiece model. Download it again.") from error
+    tests = {
+        TokenType.UNKNOWN: model.IsUnknown,
+        TokenType.CONTROL: model.IsControl,
+        TokenType.UNUSED: model.IsUnused,
+        TokenType.BYTE: model.IsByte,
+    }
+    tokens = {}
+    for id in range(model.GetPieceSize()):
+        type = next((type for type, test in tests.items() if test(id)), TokenType.NORMAL)
+        tokens[id] = _Token(model.IdToPiece(id), type, model.GetScore(id))
+    return tokens
+
+
+def _score_by_merges(model: Json) -> dict[int, _Token]:
+    """A SentencePiece vocabulary that survives only in tokenizer.json. Scores follow from the order of its merges."""
+    scores: dict[str, float] = {}
+    for rank, pair in enumerate(_merges(model)):
+        scores.setdefault("".join(pair), -float(rank))
+    tokens = {}
+    for text, id in model["vocab"].items():
+        type = TokenType.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", text) else TokenType.NORMAL
+        tokens[id] = _Token(text, TokenType.UNKNOWN if text == model.get("unk_token") else type, scores.get(text, 0.0))
+    return tokens
+
+
+def _merges(model: Json) -> list[list[str]]:
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+
+
+def _mark_added_tokens(tokens: dict[int, _Token], definition: Json, settings: Json) -> None:
+    """Added tokens are matched whole, before any splitting. Those marked special are control tokens."""
+    added = {int(id): entry for id, entry in settings.get("added_tokens_decoder", {}).items()}
+    added |= {entry["id"]: entry for entry in definition.get("added_tokens", [])}
+    for id, entry in added.items():
+        if id not in tokens or tokens[id].type != TokenType.UNKNOWN:
+            tokens[id] = _Token(entry["content"], TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED)
+
+
+def _describe_special_tokens(checkpoint: Checkpoint, settings: Json, texts: list[str], writer: GGUFWriter) -> None:
+    ids_by_text = {text: id for id, text in enumerate(texts)}
+    configs = checkpoint.json("generation_config.json"), checkpoint.config
+
+    def ids(role: str) -> list[int]:
+        """The tokenizer's own token for the role, which chat templates refer to, then any others in the configs."""
+        named = settings.get(f"{role}_token")
+        found = [ids_by_text.get(named["content"] if isinstance(named, dict) else named or "")]
+        for config in configs:
+            listed = config.get(f"{role}_token_id")
+            found += listed if isinstance(listed, list) else [listed]
+        return [id for id in dict.fromkeys(found) if id is not None and 0 <= id < len(texts)]
+
+    # GGUF has three keys for tokens that end a reply.
+    keys = {
+        "bos": [writer.add_bos_token_id],
+        "eos": [writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id],
+        "unk": [writer.add_unk_token_id],
+        "pad": [writer.add_pad_token_id],
+    }
+    for role, setters in keys.items():
+        for add, id in zip(setters, ids(role), strict=False):
+            add(id)
+    if dropped := [texts[id] for id in ids("eos")[len(keys["eos"]) :]]:
+        warnings.warn(f"GGUF holds three end tokens, so {dropped} may not end a reply.", VkinferWarning, stacklevel=1)
+
+
+def _adds_bos(definition: Json) -> bool:
+    processor = definition.get("post_processor") or {}
+    steps = processor.get("processors", [processor])
+    return any(step.get("type") == "TemplateProcessing" and "SpecialToken" in step["single"][0] for step in steps)

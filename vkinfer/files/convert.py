@@ -1,0 +1,130 @@
+"""Converts a safetensors checkpoint to GGUF, holding one tensor in memory at a time."""
+
+import math
+import os
+import struct
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType, quantize
+
+from vkinfer.errors import VkinferError
+from vkinfer.files.checkpoint import llama
+from vkinfer.files.checkpoint.reader import Checkpoint, Weight
+from vkinfer.files.checkpoint.vocabulary import describe_vocabulary
+from vkinfer.files.repository import is_repository_name, latest_snapshot
+from vkinfer.progress import Progress, silent
+
+TYPES = ("f16", "bf16", "q8_0", "q4_0")
+
+
+@dataclass(frozen=True)
+class _Family:
+    architecture: str
+    describe: Callable[[Checkpoint, GGUFWriter], dict[str, Weight]]
+
+
+# By the `model_type` in config.json.
+_FAMILIES = {
+    "llama": _Family("llama", llama.describe),
+    "mistral": _Family("llama", llama.describe),
+}
+
+
+def convert(source: str, output: Path, type: str, progress: Progress = silent) -> None:
+    """Converts a folder or a Hub repository to one of `TYPES`. `output` appears whole or not at all."""
+    if type.lower() not in TYPES:
+        raise VkinferError(f"Cannot convert to {type!r}. The types are {', '.join(TYPES)}.")
+    try:
+        if output.exists() and not output.is_file():
+            raise VkinferError(f"{output} is not a regular file. Give the name of the GGUF file to write.")
+        checkpoint = _open(source, progress)
+        # In the output's own folder, because a rename is atomic only within a file system.
+        with TemporaryDirectory(prefix=".vkinfer-", dir=output.parent) as scratch:
+            unfinished = Path(scratch, "unfinished")
+            _write(checkpoint, unfinished, GGMLQuantizationType[type.upper()], progress)
+            with unfinished.open("r+b") as file:
+                os.fsync(file.fileno())
+            unfinished.replace(output)
+    except OSError as error:
+        raise VkinferError(
+            f"Cannot convert {source} to {output}: {error.strerror or error}. "
+            "Check the paths, their permissions and the free space."
+        ) from error
+
+
+def _open(source: str, progress: Progress) -> Checkpoint:
+    folder = Path(source)
+    if folder.is_dir():
+        return Checkpoint(source, lambda file: folder / file if (folder / file).is_file() else None)
+    if not is_repository_name(source):
+        raise VkinferError(f"{source}: no such folder. Give the folder that holds config.json, or a Hub repository.")
+    snapshot = latest_snapshot(source)
+    return Checkpoint(source, lambda file: snapshot.fetch(file, progress) if file in snapshot.files else None)
+
+
+def _write(checkpoint: Checkpoint, path: Path, type: GGMLQuantizationType, progress: Progress) -> None:
+    family = _family(checkpoint)
+    with closing(GGUFWriter(path, family.architecture)) as writer:
+        writer.add_name(Path(checkpoint.name).absolute().name)
+        writer.add_file_type(LlamaFileType[f"MOSTLY_{type.name}"])
+        writer.add_quantization_version(GGML_QUANT_VERSION)
+        # A checkpoint's JSON has no schema. Whatever in it is absent or of the wrong kind fails in this block.
+        try:
+            describe_vocabulary(checkpoint, writer)
+            weights = family.describe(checkpoint, writer)
+            types = _choose_types(weights, type)
+            for name, weight in weights.items():
+                block_length, block_bytes = GGML_QUANT_SIZES[types[name]]
+                size = math.prod(weight.shape) // block_length * block_bytes
+                writer.add_tensor_info(name, weight.shape, np.dtype(np.float32), size, types[name])
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
+            raise VkinferError(
+                f"A setting in the JSON files of {checkpoint.name} is missing or wrong ({error}). "
+                "Check that transformers loads the checkpoint."
+            ) from error
+
+        task, done, total = f"Converting {checkpoint.name}", 0, sum(math.prod(w.shape) for w in weights.values())
+        for name, weight in weights.items():
+            progress(task, done, total)
+            try:
+                with np.errstate(over="raise"):
+                    writer.write_tensor_data(quantize(weight.read(), types[name]))
+            except FloatingPointError:
+                raise VkinferError(f"{name} has values too large for {types[name].name}. Convert to bf16.") from None
+            done += math.prod(weight.shape)
+        progress(task, total, total)
+
+
+def _family(checkpoint: Checkpoint) -> _Family:
+    model_type = str(checkpoint.config.get("model_type"))
+    if model_type not in _FAMILIES:
+        raise VkinferError(
+            f"{checkpoint.name} is a {model_type!r} model, and only {' and '.join(_FAMILIES)} models can be converted. "
+            "Use a GGUF of it."
+        )
+    if checkpoint.config.get("quantization_config"):
+        raise VkinferError(f"{checkpoint.name} is already quantized. Convert the model's f32, f16 or bf16 checkpoint.")
+    return _FAMILIES[model_type]
+
+
+def _choose_types(weights: dict[str, Weight], asked: GGMLQuantizationType) -> dict[str, GGMLQuantizationType]:
+    head = "output.weight" if "output.weight" in weights else "token_embd.weight"
+
+    def choose(name: str, shape: tuple[int, ...]) -> GGMLQuantizationType:
+        if len(shape) == 1:
+            return GGMLQuantizationType.F32  # norms are tiny and sensitive
+        if shape[-1] % GGML_QUANT_SIZES[asked][0]:
+            return GGMLQuantizationType.F16  # a row must be a whole number of blocks
+        if name == head and asked == GGMLQuantizationType.Q4_0:
+            return GGMLQuantizationType.Q8_0  # an error in this matrix goes straight into the logits
+        return asked
+
+    return {name: choose(name, weight.shape) for name, weight in weights.items()}
