@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates and streamed text. Nothing here needs a GPU."""

@@ -1,0 +1,99 @@
+"""The tokens that a GGUF file lists, and the role of each."""
+
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.errors import VkinferError
+from vkinfer.files.metadata import Metadata
+
+
+class Kind(IntEnum):
+    """The values of `tokenizer.ggml.token_type`."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3  # structure, such as <|im_end|>: plain text never produces one
+    USER_DEFINED = 4  # added after training, such as <think> or a run of spaces: found verbatim in any text
+    UNUSED = 5
+    BYTE = 6
+
+
+# Files often name only the end of a document as their EOS, so the ends of turns are known by their spelling too.
+_ENDINGS = frozenset(
+    {
+        *("<|endoftext|>", "<|im_end|>"),  # GPT-2, ChatML
+        *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),  # Llama 3
+        *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
+        *("<|end|>", "<|return|>", "<|call|>"),  # Phi, gpt-oss
+        *("<｜end▁of▁sentence｜>", "<EOT>", "<end_of_utterance>"),  # DeepSeek, Code Llama, SmolVLM
+    }
+)
+
+MAX_SPECIAL_TOKENS = 1 << 16  # each costs a pass over the text; Gemma 3 has about a tenth of this
+
+
+class Vocabulary:
+    """Checked on construction. The tables that only encoding needs are built on first use."""
+
+    def __init__(self, metadata: Metadata, default_bos: int | None = None, default_eos: int | None = None) -> None:
+        self.tokens = metadata.strings("tokenizer.ggml.tokens")
+        if not self.tokens:
+            raise malformed("it has no tokens")
+        self.bos = self._named(metadata, "bos", default_bos)
+        self.eos = self._named(metadata, "eos", default_eos)
+        self.stops = self._stops(metadata)
+
+        kinds = self.per_token(metadata, "tokenizer.ggml.token_type", Kind.NORMAL)
+        kinds[list(self.stops)] = Kind.CONTROL  # some exporters mark them as ordinary text
+        self.kinds: list[float] = kinds.tolist()
+        self.controls = frozenset(np.flatnonzero((kinds == Kind.CONTROL) | (kinds == Kind.UNKNOWN)).tolist())
+        special = [*self.controls, *np.flatnonzero(kinds == Kind.USER_DEFINED).tolist()]
+        if len(special) > MAX_SPECIAL_TOKENS:
+            raise malformed(f"it has {len(special):,} special tokens, above the limit of {MAX_SPECIAL_TOKENS:,}")
+
+        # Control and user-defined tokens by spelling, in the order in which a text is searched for them: longest first.
+        special.sort(key=lambda token: (-len(self.tokens[token].encode()), token))
+        self.specials: dict[str, int] = {self.tokens[token]: token for token in special if self.tokens[token]}
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """The tokens that plain text can produce, by spelling."""
+        ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        for token in self.controls:
+            if ids.get(self.tokens[token]) == token:
+                del ids[self.tokens[token]]
+        return ids
+
+    def per_token(self, metadata: Metadata, key: str, default: float) -> NDArray[Any]:
+        """A copy of an optional array that has a number for each token."""
+        size = len(self.tokens)
+        values = metadata.array(key, np.full(size, default))
+        if len(values) < size:
+            raise malformed(f"{key!r} has {len(values):,} entries for {size:,} tokens")
+        return values[:size].astype(np.float64)
+
+    def _named(self, metadata: Metadata, role: str, default: int | None = None) -> int | None:
+        key = f"tokenizer.ggml.{role}_token_id"
+        if key not in metadata:
+            return default if default is not None and default < len(self.tokens) else None
+        token = metadata.integer(key)
+        if not 0 <= token < len(self.tokens):
+            raise malformed(f"{key!r} is {token}, but it has {len(self.tokens):,} tokens")
+        return token
+
+    def _stops(self, metadata: Metadata) -> frozenset[int]:
+        spelled = {text: token for token, text in enumerate(self.tokens) if text in _ENDINGS}
+        if "<|return|>" in spelled:
+            spelled.pop("<|end|>", None)  # gpt-oss ends its reasoning with it, and then answers
+        if self.tokens[2:3] == ["</s>"]:
+            spelled["</s>"] = 2  # where SentencePiece puts its own end; anywhere else it is an HTML tag
+        named = (self.eos, self._named(metadata, "eot"), self._named(metadata, "eom"))
+        return frozenset(token for token in (*named, *spelled.values()) if token is not None)
+
+
+def malformed(reason: str) -> VkinferError:
+    return VkinferError(f"The model's vocabulary is malformed: {reason}. Download or convert the model again.")
