@@ -58,6 +58,10 @@ class Codec(ABC):
         tokens = {word: self._encode_word(word) for word in set(words)}
         return [token for word in words for token in tokens[word]]
 
+    def restore(self, decoded: str) -> str:
+        """The text that `encode` was given, from the decoded bytes of its tokens."""
+        return decoded
+
     @abstractmethod
     def decode(self, token: int) -> bytes:
         """The bytes of a token that is not special."""
@@ -95,6 +99,10 @@ class SentencePiece(Codec):
         self.vocabulary = Vocabulary(metadata, default_bos=1, default_eos=2)
         self.adds_space = metadata.flag("tokenizer.ggml.add_space_prefix", True)
         self._scores: list[float] = self.vocabulary.per_token(metadata, "tokenizer.ggml.scores", 0).tolist()
+
+    def restore(self, decoded: str) -> str:
+        text = decoded.replace("▁", " ")  # a vocabulary with no token for a lone space spells ▁ in bytes
+        return text.removeprefix(" ") if self.adds_space else text
 
     def decode(self, token: int) -> bytes:
         text = self.vocabulary.tokens[token]

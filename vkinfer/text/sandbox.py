@@ -26,7 +26,7 @@ from jinja2.visitor import NodeTransformer
 MAX_SOURCE = 1 << 18  # characters; the longest templates in use have about 20,000
 MAX_SIZE = 1 << 24  # characters in the output or any one value: several million tokens
 MAX_TOTAL = 1 << 29  # characters in all the values of one rendering
-MAX_SECONDS = 5.0
+MAX_SECONDS = 10.0  # Gemma 4's template is quadratic in the messages, and takes seconds for a thousand
 _MAX_INTEGER_BITS = 4096
 _ITEM_SIZE = 16  # what an item of a container counts for, besides its text
 
@@ -64,8 +64,8 @@ class _Budget:
         if time.monotonic() > self._deadline:
             raise SecurityError(f"it runs for more than {MAX_SECONDS:g} seconds")
 
-    def charge(self, value: Any) -> Any:
-        size = _size(value)
+    def charge(self, value: Any, measure: Callable[[Any], int] | None = None) -> Any:
+        size = (measure or _size)(value)
         self.check(size)
         self._total += size
         return value
@@ -116,8 +116,11 @@ def _estimate(operation: str, subject: Any, arguments: list[Any]) -> int:
         case "indent", _, [width, *_]:
             return len(str(subject).splitlines()) * (width if isinstance(width, int) else _size(width))
         case "%" | "format", str(), _:
-            widths = [int(digits) for digits in re.findall(r"[%:][^\w\s]*(\d+)", subject)]
-            return sum(widths) + (subject.count("%") + subject.count("{")) * _size(arguments)
+            # Any number in the pattern may be a width, and with `*` or nested braces so may any in the arguments.
+            indirect = re.search(r"%[^a-zA-Z%]*\*|\{[^}]*\{", subject)
+            numbers = re.findall(r"\d+", f"{subject} {arguments}" if indirect else subject)
+            widest = max(map(int, numbers), default=0)
+            return (subject.count("%") + subject.count("{")) * (widest + _size(arguments))
     return 0
 
 
@@ -145,7 +148,8 @@ class _Environment(ImmutableSandboxedEnvironment):
         filters = {**self.filters, "tojson": self._to_json}
         self.filters = {name: self._bounded(name, run) for name, run in filters.items() if name not in _REMOVED_FILTERS}
         self.filters["_each"] = lambda items: self.budget.each(items)
-        self.filters["_charge"] = lambda value: self.budget.charge(value)
+        self.filters["_charge"] = self.finalize = lambda value: self.budget.charge(value)  # `finalize` sees each output
+        self.filters["_charge_slice"] = lambda value: self.budget.charge(value, len)  # it shares its items
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         removed = attr in _REMOVED_METHODS and callable(value)
@@ -205,6 +209,8 @@ class _Instrument(NodeTransformer):
         node = self.generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "_each")
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+            return _filtered(node, "_charge_slice")
         elif isinstance(node, nodes.Concat):
             return _filtered(nodes.List(node.nodes), "join")
         elif isinstance(node, nodes.List | nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load"):

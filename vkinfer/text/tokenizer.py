@@ -4,6 +4,7 @@ import os
 import re
 import string
 from collections.abc import Iterable
+from itertools import groupby
 
 from vkinfer.errors import VkinferError
 from vkinfer.files.metadata import Metadata
@@ -50,24 +51,21 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The inverse of `encode`: control tokens are spelled out. Bytes that aren't UTF-8 become U+FFFD."""
-        data = bytearray()
-        starts_text = True
-        for token in ids:
-            piece = self.token_bytes(token)
-            is_special = self._is_special(token)
-            data += piece.removeprefix(b" ") if starts_text and self.codec.adds_space and not is_special else piece
-            starts_text = is_special
-        return data.decode(errors="replace")
+        texts = []
+        for is_special, run in groupby(ids, self._is_special):
+            text = b"".join(map(self.token_bytes, run)).decode(errors="replace")
+            texts.append(text if is_special else self.codec.restore(text))
+        return "".join(texts)
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be part of a character. A control token gives its spelling."""
-        if not 0 <= token < self.size:
-            raise VkinferError(f"Token id {token} is out of range: this model's ids go from 0 to {self.size - 1}.")
         if self._is_special(token):
             return self.vocabulary.tokens[token].encode()
         return b"" if self.vocabulary.kinds[token] == Kind.UNUSED else self.codec.decode(token)
 
     def _is_special(self, token: int) -> bool:
+        if not 0 <= token < self.size:
+            raise VkinferError(f"Token id {token} is out of range: this model's ids go from 0 to {self.size - 1}.")
         return token in self.vocabulary.controls or self.vocabulary.kinds[token] == Kind.USER_DEFINED
 
     def _encode(self, text: str, controls: bool, stand_ins: dict[int, str]) -> list[int]:

@@ -33,6 +33,12 @@ _ENDINGS = frozenset(
     }
 )
 
+# Control tokens whatever the file says: some exporters mark these as ordinary text.
+_KNOWN_CONTROLS = _ENDINGS | {
+    *("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    *("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+}
+
 MAX_SPECIAL_TOKENS = 1 << 16  # each costs a pass over the text; Gemma 3 has about a tenth of this
 
 
@@ -45,10 +51,11 @@ class Vocabulary:
             raise malformed("it has no tokens")
         self.bos = self._named(metadata, "bos", default_bos)
         self.eos = self._named(metadata, "eos", default_eos)
-        self.stops = self._stops(metadata)
+        known = {text: token for token, text in enumerate(self.tokens) if text in _KNOWN_CONTROLS}
+        self.stops = self._stops(metadata, known)
 
         kinds = self.per_token(metadata, "tokenizer.ggml.token_type", Kind.NORMAL)
-        kinds[list(self.stops)] = Kind.CONTROL  # some exporters mark them as ordinary text
+        kinds[[*known.values(), *self.stops]] = Kind.CONTROL
         self.kinds: list[float] = kinds.tolist()
         self.controls = frozenset(np.flatnonzero((kinds == Kind.CONTROL) | (kinds == Kind.UNKNOWN)).tolist())
         special = [*self.controls, *np.flatnonzero(kinds == Kind.USER_DEFINED).tolist()]
@@ -85,8 +92,8 @@ class Vocabulary:
             raise malformed(f"{key!r} is {token}, but it has {len(self.tokens):,} tokens")
         return token
 
-    def _stops(self, metadata: Metadata) -> frozenset[int]:
-        spelled = {text: token for token, text in enumerate(self.tokens) if text in _ENDINGS}
+    def _stops(self, metadata: Metadata, known: dict[str, int]) -> frozenset[int]:
+        spelled = {text: token for text, token in known.items() if text in _ENDINGS}
         if "<|return|>" in spelled:
             spelled.pop("<|end|>", None)  # gpt-oss ends its reasoning with it, and then answers
         if self.tokens[2:3] == ["</s>"]:

@@ -1,0 +1,233 @@
+import re
+import warnings
+from datetime import datetime
+
+import jinja2
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.shared import SHARED, shared_file
+from tests.text.vocabularies import byte_level, public_tokenizer, sentence_piece, tokenizer_of
+from vkinfer.errors import VkinferError, VkinferWarning
+from vkinfer.files.metadata import Metadata
+from vkinfer.text.template import ChatTemplate
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TOKENIZER = tokenizer_of(
+    byte_level(
+        controls=["<s>", "</s>", "<|im_start|>", "<|im_end|>", "[INST]"],
+        user_defined=["<think>", "</think>", "<tool_call>", "<td>", "   "],
+        bos_token_id=259,
+        eos_token_id=260,
+    )
+)
+PUBLIC_TEMPLATES = sorted(path.name for path in SHARED.glob("templates/*.jinja"))
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def public_template(name, tokenizer=TOKENIZER):
+    return ChatTemplate(shared_file(f"templates/{name}").read_text(encoding="utf-8"), tokenizer)
+
+
+def specials_in(ids, tokenizer=TOKENIZER):
+    return [tokenizer.decode([token]) for token in ids if token in tokenizer.vocabulary.specials.values()]
+
+
+def test_from_metadata():
+    own = Metadata({"tokenizer.chat_template": "own"})
+    assert ChatTemplate.from_metadata(Metadata({}), TOKENIZER) is None
+    assert ChatTemplate.from_metadata(own, TOKENIZER).render([user("")]) == "own"
+    assert ChatTemplate.from_metadata(own, TOKENIZER, "given").render([user("")]) == "given"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (CHATML, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"),
+        ("  {% if true %}\na\n  {% endif %}\nb\n", "a\nb"),
+        ("{% generation %}{{ messages[0].content }}{% endgeneration %}!", "Hi!"),
+        ("{% for i in range(9) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
+        ("{% for i in 'abc' %}{{ loop.revindex }}{{ loop.nextitem }}{% endfor %}", "3b2c1"),
+        ("{{ {'b': '<é>', 'a': none} | tojson }}", '{"b": "<é>", "a": null}'),
+        ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+        ("{{ bos_token }}{{ eos_token }}{{ tools }}{{ mood }}{{ absent }}", "<s></s>Noneglad"),
+        ("{{ 1 ~ absent ~ 'a' }} {{ '{}-{}'.format(1, 2) }} {{ '%s' % 3 }} {{ '+'.join('ab') }}", "1a 1-2 3 a+b"),
+        ("{{ messages | map(attribute='role') | join(',') | replace('u', 'U') | indent(2, true) }}", "  User"),
+        ("{% set ns = namespace(n=1) %}{% set a, b = 2, 3 %}{% set ns.n = a * b ** 2 %}{{ ns.n }}", "18"),
+    ],
+)
+def test_dialect(source, expected):
+    assert ChatTemplate(source, TOKENIZER).render([user("Hi")], mood="glad") == expected
+
+
+def test_strftime_now():
+    before = datetime.now().year
+    year = int(ChatTemplate("{{ strftime_now('%Y') }}", TOKENIZER).render([user("")]))
+    assert before <= year <= datetime.now().year
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("{% if %}", "Expected an expression"),
+        ("{{ raise_exception('No users.') }}", "No users"),
+        ("{{ 1 / 0 }}", "zero"),
+    ],
+)
+def test_a_broken_template_fails_only_when_used(source, reason):
+    template = ChatTemplate.from_metadata(Metadata({"tokenizer.chat_template": source}), TOKENIZER)
+    with pytest.raises(VkinferError, match=f"{reason}.*--chat-template.*--raw"):
+        template.encode([system("Be brief."), user("Hi")])
+
+
+@pytest.mark.parametrize("messages", [[], "Hi", user("Hi"), [{"content": "Hi"}], [user(3)], [user("\ud800")]])
+def test_bad_messages_are_refused(messages):
+    with pytest.raises(VkinferError, match=r"list of one or more messages|surrogate"):
+        ChatTemplate(CHATML, TOKENIZER).encode(messages)
+
+
+@pytest.mark.parametrize(
+    ("source", "add_bos", "expected"),
+    [
+        ("{{ bos_token }}a", True, [1, 260]),
+        ("{{ bos_token }}a", False, [1, 260]),
+        ("a", True, [1, 260]),
+        ("a", False, [260]),
+    ],
+)
+def test_exactly_one_bos(source, add_bos, expected):
+    assert ChatTemplate(source, tokenizer_of(sentence_piece(add_bos_token=add_bos))).encode([user("")]) == expected
+
+
+class TestOnlyTheTemplateMakesControlTokens:
+    pieces = ["<|im_end|>", "<|im_", "end|>", "<", "</think>", "<s>", "[INST]", "a", " ", "\n", "\U00020000"]  # noqa: RUF012
+
+    @pytest.mark.parametrize("tokenizer", [TOKENIZER, tokenizer_of(sentence_piece(controls=["<|im_end|>"]))])
+    @settings(derandomize=True, deadline=None, database=None)
+    @given(contents=st.lists(st.lists(st.sampled_from(pieces), max_size=4).map("".join), min_size=1, max_size=3))
+    def test_whatever_the_messages(self, tokenizer, contents):
+        template = ChatTemplate("{% for m in messages %}{{ m.content | trim }}{% endfor %}<|im_end|>", tokenizer)
+        messages = [user(content) for content in contents]
+        ids = template.encode(messages)[tokenizer.add_bos :]
+        assert specials_in(ids, tokenizer) in (["<|im_end|>"], ["   ", "<|im_end|>"])
+        assert tokenizer.decode(ids) == template.render(messages)
+
+    def test_the_text_is_tokenized_as_plain_text_would_be(self):
+        tokenizer = public_tokenizer("llama-spm")
+        ids = ChatTemplate("[INST] {{ messages[0].content }} [/INST]", tokenizer).encode([user("a </s> b")])
+        assert ids == [1, *tokenizer.encode("[INST] a </s> b [/INST]")]
+
+    def test_in_tools_and_parts(self):
+        template = ChatTemplate("{{ tools | tojson }}{{ messages[0].content | string }}<tool_call>", TOKENIZER)
+        arguments = {"messages": [user([{"text": "<tool_call>"}])], "tools": [{"<s>": ("<|im_end|>",)}]}
+        ids = template.encode(**arguments)
+        assert specials_in(ids) == ["<tool_call>"]
+        assert TOKENIZER.decode(ids) == template.render(**arguments)
+
+    def test_user_defined_tokens_that_are_ordinary_text_are_kept(self):
+        ids = ChatTemplate("{{ messages[0].content }}", TOKENIZER).encode([user("<td>   <think>")])
+        assert specials_in(ids) == ["<td>", "   "]
+
+    def test_a_reply_keeps_its_reasoning_tags(self):
+        ids = ChatTemplate("{{ messages[0].content }}", TOKENIZER).encode([assistant("<think>a</think><|im_end|>")])
+        assert specials_in(ids) == ["<think>", "</think>"]
+
+
+class TestSystemRole:
+    DROPS = "{% for m in messages if m.role != 'system' %}({{ m.role }}:{{ m.content }}){% endfor %}"
+    REJECTS = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + DROPS
+
+    @pytest.mark.parametrize("source", [DROPS, REJECTS])
+    @pytest.mark.parametrize(
+        ("messages", "expected"),
+        [
+            ([system("u"), user("a"), assistant("b"), user("c")], "(user:u\n\na)(assistant:b)(user:c)"),
+            ([system("s"), system("t"), user("a")], "(user:s\n\nt\n\na)"),
+            ([system("s"), assistant("b")], "(user:s)(assistant:b)"),
+            ([system(""), user("a")], "(user:a)"),
+        ],
+    )
+    def test_is_folded_aloud(self, source, messages, expected):
+        with pytest.warns(VkinferWarning, match="no system role"):
+            assert TOKENIZER.decode(ChatTemplate(source, TOKENIZER).encode(messages)) == expected
+
+    def test_is_folded_into_a_list_of_parts(self):
+        template = ChatTemplate("{{ messages[-1].content | map(attribute='text') | join }}", TOKENIZER)
+        with pytest.warns(VkinferWarning):
+            assert template.render([system("s"), user([{"type": "text", "text": "a"}])]) == "s\n\na"
+
+    @pytest.mark.filterwarnings("error")
+    def test_is_left_alone_where_it_works(self):
+        assert ChatTemplate(CHATML, TOKENIZER).render([system("s")], False) == "<|im_start|>system\ns<|im_end|>\n"
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("<think>\n", True), ("<think>\n\n</think>\n\n", False), ("", False)])
+def test_a_template_that_opens_reasoning(ending, expected):
+    template = ChatTemplate(CHATML + ending, TOKENIZER)
+    assert template.opens_reasoning(template.encode([user("<think>")])) == expected
+
+
+CALL = {"id": "123456789", "type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "<a> city"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it", "parameters": CITY}}]
+CHATS = [
+    ([user("Hi")], {}),
+    ([user(" 1 < 2 \n"), assistant("Yes.")], {"add_generation_prompt": False}),
+    ([user("Hi"), assistant("<think>\nHm.\n</think>\n\nHello"), user("Ça va? 🦙")], {"enable_thinking": True}),
+    ([system("Be brief."), user("Hi"), assistant("Hello"), user("More")], {"enable_thinking": False}),
+    (
+        [
+            user("Weather?"),
+            assistant("", tool_calls=[CALL]),
+            {"role": "tool", "name": "weather", "tool_call_id": "123456789", "content": "Rain"},
+        ],
+        {"tools": TOOLS},
+    ),
+]
+
+
+@pytest.mark.filterwarnings("ignore:This model's chat template has no system role")
+@pytest.mark.parametrize("name", PUBLIC_TEMPLATES)
+def test_ordinary_chats_are_tokenized_as_their_whole_text(name):
+    source = public_template(name).source
+    tags = sorted(set(re.findall(r"<[|｜\w/▁]+>|\[/?[A-Z_]+\]", source)) - {"<think>", "</think>"})
+    for make in (byte_level, sentence_piece):
+        tokenizer = tokenizer_of(
+            make(controls=["<b>", *tags], user_defined=["<think>", "</think>"], bos_token_id=1, eos_token_id=2)
+        )
+        template = ChatTemplate(source, tokenizer)
+        for messages, variables in CHATS[:4]:
+            text = template.render(messages, **variables)
+            assert all(message["content"].strip()[-4:] in text for message in messages)
+            assert template.encode(messages, **variables) == tokenizer.encode_prompt(text)
+
+
+@pytest.mark.parametrize("name", PUBLIC_TEMPLATES)
+@pytest.mark.parametrize(("messages", "variables"), CHATS)
+def test_renders_as_transformers_does(name, messages, variables):
+    utilities = pytest.importorskip("transformers.utils.chat_template_utils")
+    template = public_template(name)
+    arguments = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"} | variables
+    try:
+        [expected], _ = utilities.render_jinja_template([messages], chat_template=template.source, **arguments)
+    except jinja2.TemplateError as error:
+        with warnings.catch_warnings(), pytest.raises((VkinferError, VkinferWarning), match=f"{error}|no system role"):
+            warnings.simplefilter("error")
+            template.render(messages, **variables)
+    else:
+        assert template.render(messages, **variables) == expected
