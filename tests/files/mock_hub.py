@@ -1,0 +1,63 @@
+"""As much of the Hugging Face Hub as a download needs, on loopback."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" * 6 + "c0de"
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # name -> file -> bytes
+        self.gated = set()
+        self.drop_once = set()  # files whose first download breaks off halfway
+        self.requests = []
+        self.downloads = []
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        match = re.fullmatch(r"/api/models/([^/]+/[^/]+)|/([^/]+/[^/]+)/resolve/\w+/(.+)", path)
+        name, file = (match[1] or match[2], match[3]) if match else (None, None)
+        if name not in hub.repositories:
+            self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        elif file is None:
+            siblings = [{"rfilename": file} for file in hub.repositories[name]]
+            self.reply(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
+        elif name in hub.gated:
+            self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        else:
+            self.send_file(file, hub.repositories[name][file])
+
+    do_HEAD = do_GET
+
+    def send_file(self, file, content):
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        limit = None
+        if self.command == "GET":
+            self.server.downloads.append((file, start) if start else file)
+            if file in self.server.drop_once:
+                self.server.drop_once.remove(file)
+                limit = len(content) // 2
+        self.reply(206 if start else 200, content[start:], headers, limit)
+
+    def reply(self, status, body=b"", headers=None, limit=None):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:limit])
+
+    def log_message(self, *arguments):
+        """Keeps the requests out of the tests' output."""
