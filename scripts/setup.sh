@@ -17,7 +17,7 @@ make_environment() {
     for python in python3 python python3.14 python3.13 python3.12 python3.11; do
         if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
             echo "Making a Python environment in $venv."
-            "$python" -m venv --clear "$venv" || fail "Python's venv module failed. On Debian, install python3-venv."
+            "$python" -m venv "$venv" || fail "Python's venv module failed. On Debian, install python3-venv."
             return
         fi
     done
