@@ -1,0 +1,38 @@
+"""Run GGUF language models on any Vulkan GPU.
+
+Everything heavy is imported on first use, so that `vkinfer --help` is instant and tokenizers need no Vulkan.
+"""
+
+import os
+from typing import TYPE_CHECKING
+
+from vkinfer.errors import VkinferError, VkinferWarning
+
+if TYPE_CHECKING:
+    from vkinfer.engine.model import Model
+    from vkinfer.text.tokenizer import Tokenizer
+
+__all__ = ["VkinferError", "VkinferWarning", "load", "load_tokenizer"]
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    ctx: int | None = None,
+    device: int | str | None = None,
+    kv_type: str = "f16",
+) -> "Model":
+    """Load a file, a Hub repository or a catalog name onto the best device, or onto the one with this index or name."""
+    from vkinfer.engine.model import Model
+    from vkinfer.files.gguf import read_gguf
+    from vkinfer.files.hub import resolve
+
+    return Model(read_gguf(resolve(model)), ctx, device, kv_type)
+
+
+def load_tokenizer(model: str | os.PathLike[str] | None = None) -> "Tokenizer":
+    """A model's tokenizer alone. It needs no GPU, and the file needs no weights."""
+    from vkinfer.files.gguf import read_gguf
+    from vkinfer.files.hub import resolve
+    from vkinfer.text.tokenizer import Tokenizer
+
+    return Tokenizer(read_gguf(resolve(model)).metadata)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 Progress = Callable[[str, int, int], None]
-"""Called as `progress(task, done, total)`, from the thread that started the work. A task ends at `done == total`."""
+"""Called as `progress(task, done, total)`. A task ends at `done == total`."""
 
 
 def silent(task: str, done: int, total: int) -> None:

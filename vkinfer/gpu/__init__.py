@@ -1,0 +1,1 @@
+"""Raw Vulkan and the Slang compiler. Nothing here knows about language models."""

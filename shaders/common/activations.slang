@@ -1,0 +1,55 @@
+// Reading a linear layer's input, with the RMS norm that may come before it.
+module activations;
+
+import common.reduce;
+import common.subgroup;
+import common.words;
+
+public extern static const uint COLUMNS;
+public extern static const bool NORMALIZE;
+public extern static const float EPSILON;
+
+/// Rows of activations are padded to whole groups. What the padding holds is undefined.
+public static const uint GROUPS = (COLUMNS + 31) / 32;
+public static const uint OCTETS = GROUPS * 4;
+
+groupshared float1 sums[THREADS];
+
+/// The norm is weight * x / rms(x). Its division is the same for the whole row, so it is left to the end, to scale
+/// the layer's results: the row is then read only once, without waiting for a reduction.
+public struct Input
+{
+    public float* rows;
+    public float* normWeights;
+
+    /// Zeros past the row's end. Adds the raw values' squares to `squares`.
+    public Octet read(uint row, uint octet, inout float squares)
+    {
+        let at = min(octet, OCTETS - 1) * 8;
+        var values = inside(Octet.load(rows + row * GROUPS * 32 + at), octet);
+        if (NORMALIZE)
+        {
+            squares += dot(values.low, values.low) + dot(values.high, values.high);
+            let weights = inside(Octet.load(normWeights + at), octet);
+            values = { values.low * weights.low, values.high * weights.high };
+        }
+        return values;
+    }
+
+    /// 1 / rms of the row, from every thread's `squares`; 1 without a norm.
+    [ForceInline]
+    public static float factor(float squares, uint thread)
+    {
+        if (!NORMALIZE)
+            return 1;
+        return rsqrt(reduce<Sum, 1, THREADS>(squares, thread, sums) / COLUMNS + EPSILON);
+    }
+
+    static Octet inside(Octet values, uint octet)
+    {
+        if (COLUMNS % 8 == 0)
+            return { octet < COLUMNS / 8 ? values.low : 0, octet < COLUMNS / 8 ? values.high : 0 };
+        let columns = octet * 8 + uint4(0, 1, 2, 3);
+        return { select(columns < COLUMNS, values.low, 0), select(columns + 4 < COLUMNS, values.high, 0) };
+    }
+}

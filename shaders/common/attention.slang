@@ -1,0 +1,69 @@
+// What the attention kernels have in common: their arguments, and which keys a query sees.
+module attention;
+
+__exported import common.batch;
+__exported import common.reduce;
+__exported import common.subgroup;
+__exported import common.words;
+__exported import formats.kv;
+
+public extern static const uint HEADS;
+public extern static const uint KV_HEADS;
+public extern static const uint HEAD;
+/// HEAD, padded with zeros in the queries and the cache.
+public extern static const uint DIMS;
+/// A query sees this many positions, ending with its own; 0 for all.
+public extern static const uint WINDOW;
+/// Multiplies scores. It includes log2(e), so that softmax can use exp2.
+public extern static const float SCALE;
+
+public static const uint SHARING = HEADS / KV_HEADS;
+
+/// Below any score, but finite, so that the difference of two is not NaN.
+public static const float NO_SCORE = -1e30;
+
+/// The queries of one KV head are numbered token by token, so a tile of them has every head that shares those keys.
+public struct Query
+{
+    public uint token;
+    public uint head;
+    public uint position;
+    /// Numbers past the batch stand for its last token again, and their results are dropped.
+    public bool exists;
+
+    public __init(Batch batch, uint kvHead, uint number)
+    {
+        exists = number < batch.count * SHARING;
+        token = min(number / SHARING, batch.count - 1);
+        head = kvHead * SHARING + number % SHARING;
+        position = batch.start + token;
+    }
+
+    public uint firstKey() { return WINDOW == 0 ? 0 : max(position + 1, WINDOW) - WINDOW; }
+    public bool4 sees(uint4 keys) { return keys <= position & keys >= firstKey(); }
+}
+
+public struct Attention<Kv : IKvFormat>
+{
+    public Batch* batch;
+    /// [token][head][DIMS]
+    public float* queries;
+    public uint* keys;
+    public uint* values;
+    /// [token][head][HEAD], a token's row padded to a multiple of 32.
+    public float* output;
+    /// Positions that the cache has room for.
+    public uint capacity;
+
+    public float* query(Query query) { return queries + (query.token * HEADS + query.head) * DIMS; }
+    public Kv key(uint kvHead, uint position, uint octet) { return Kv.load(keys + row(kvHead, position), DIMS, octet); }
+    public Kv value(uint kvHead, uint position, uint octet) { return Kv.load(values + row(kvHead, position), DIMS, octet); }
+
+    public void write(Query query, uint dim, float2 pair)
+    {
+        if (query.exists && dim < HEAD)
+            store2(output + query.token * roundUp(HEADS * HEAD, 32) + query.head * HEAD + dim, pair);
+    }
+
+    uint row(uint kvHead, uint position) { return (kvHead * capacity + position) * Kv.rowWords(DIMS); }
+}

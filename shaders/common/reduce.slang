@@ -1,0 +1,82 @@
+// The one reduction that every kernel uses.
+module reduce;
+
+import common.subgroup;
+
+public interface IOperator
+{
+    static vector<T, N> combine<T : __BuiltinFloatingPointType, let N : int>(vector<T, N> a, vector<T, N> b);
+}
+
+public struct Sum : IOperator
+{
+    public static vector<T, N> combine<T : __BuiltinFloatingPointType, let N : int>(vector<T, N> a, vector<T, N> b)
+    {
+        return a + b;
+    }
+}
+
+public struct Max : IOperator
+{
+    public static vector<T, N> combine<T : __BuiltinFloatingPointType, let N : int>(vector<T, N> a, vector<T, N> b)
+    {
+        return max(a, b);
+    }
+}
+
+/// In each group of TO consecutive threads, combines the values of those whose numbers are equal modulo FROM.
+/// Each of them gets the result. FROM and TO are powers of two, and TO divides THREADS.
+///
+/// Where TO exceeds SUBGROUP_SIZE, the whole workgroup must make the call, and `scratch` is free again afterwards.
+/// Otherwise `scratch` is never touched, and costs no shared memory.
+[ForceInline]
+public vector<T, N> reduce<Operator : IOperator, let FROM : uint, let TO : uint, T : __BuiltinFloatingPointType, let N : int>(
+    vector<T, N> value, uint thread, __ref groupshared vector<T, N> scratch[THREADS])
+{
+    var result = value;
+    [ForceUnroll]
+    for (uint mask = FROM; mask < TO && mask < SUBGROUP_SIZE; mask *= 2)
+        result = Operator.combine(result, shuffleXor(result, mask));
+    if (TO <= SUBGROUP_SIZE || TO == FROM)
+        return result;
+
+    if (SUBGROUP_SIZE == 1)
+    {
+        // The same butterfly, with shared memory in place of the shuffle.
+        [ForceUnroll]
+        for (uint mask = FROM; mask < TO; mask *= 2)
+        {
+            scratch[thread] = result;
+            GroupMemoryBarrierWithGroupSync();
+            result = Operator.combine(result, scratch[thread ^ mask]);
+            GroupMemoryBarrierWithGroupSync();
+        }
+        return result;
+    }
+
+    // One partial result is left in every `stride` threads. The lanes of a subgroup that want the same total
+    // divide these among them, and shuffle once more.
+    let stride = FROM > SUBGROUP_SIZE ? FROM : SUBGROUP_SIZE;
+    let partials = TO / stride;
+    let readers = stride / FROM < partials ? stride / FROM : partials;
+    let first = thread / TO * TO + thread % FROM + thread / FROM % readers * stride;
+    scratch[thread] = result;
+    GroupMemoryBarrierWithGroupSync();
+    result = scratch[first];
+    [ForceUnroll]
+    for (uint partial = readers; partial < partials; partial += readers)
+        result = Operator.combine(result, scratch[first + partial * stride]);
+    GroupMemoryBarrierWithGroupSync();
+    [ForceUnroll]
+    for (uint mask = FROM; mask < FROM * readers; mask *= 2)
+        result = Operator.combine(result, shuffleXor(result, mask));
+    return result;
+}
+
+/// `reduce` for a scalar.
+[ForceInline]
+public T reduce<Operator : IOperator, let FROM : uint, let TO : uint, T : __BuiltinFloatingPointType>(
+    T value, uint thread, __ref groupshared vector<T, 1> scratch[THREADS])
+{
+    return reduce<Operator, FROM, TO, T, 1>(vector<T, 1>(value), thread, scratch).x;
+}

@@ -1,0 +1,51 @@
+// Threads, subgroups, and the two operations on them that Slang lacks.
+module subgroup;
+
+/// Threads in a workgroup. Every kernel is one-dimensional inside its workgroup.
+public extern static const uint THREADS;
+
+/// Threads that can shuffle among themselves; 1 where subgroups are off. Pipelines pin it.
+public extern static const uint SUBGROUP_SIZE;
+
+/// False on drivers that shuffle 16-bit floats wrongly.
+public extern static const bool HALF_SHUFFLES;
+
+/// Which of the workgroup's subgroups this thread is in.
+public uint subgroupId()
+{
+    return spirv_asm {
+        OpCapability GroupNonUniform;
+        result:$$uint = OpLoad builtin(SubgroupId:uint);
+    };
+}
+
+/// This thread's number in its workgroup, such that each run of SUBGROUP_SIZE numbers is one subgroup.
+/// Vulkan doesn't promise that of the local invocation index.
+public uint threadIndex(uint localIndex)
+{
+    if (SUBGROUP_SIZE == 1)
+        return localIndex;
+    return subgroupId() * SUBGROUP_SIZE + WaveGetLaneIndex();
+}
+
+[ForceInline]
+T rawShuffleXor<T>(T value, uint mask)
+{
+    return spirv_asm {
+        OpCapability GroupNonUniformShuffle;
+        result:$$T = OpGroupNonUniformShuffleXor Subgroup $value $mask;
+    };
+}
+
+/// The value of the lane whose number is this one's XOR `mask`.
+[ForceInline]
+public vector<T, N> shuffleXor<T : __BuiltinFloatingPointType, let N : int>(vector<T, N> value, uint mask)
+{
+    if (sizeof(T) == 2 && !HALF_SHUFFLES)
+    {
+        let wide = spirv_asm { result:$$vector<float, N> = OpFConvert $value; };
+        let shuffled = rawShuffleXor(wide, mask);
+        return spirv_asm { result:$$vector<T, N> = OpFConvert $shuffled; };
+    }
+    return rawShuffleXor(value, mask);
+}

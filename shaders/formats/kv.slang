@@ -1,0 +1,107 @@
+// The formats of the KV cache. A cache is [head][position] rows of `dims` values, read and written an octet a thread.
+module kv;
+
+import common.reduce;
+import common.subgroup;
+import common.words;
+__exported import formats.floats;
+
+/// One octet of a row, still packed.
+public interface IKvFormat
+{
+    static uint rowWords(uint dims);
+    static This load(uint* row, uint dims, uint octet);
+
+    /// The whole workgroup calls this, consecutive threads with consecutive octets. Only the `active` ones write.
+    static void store(uint* row, uint dims, uint octet, Octet values, bool active, uint thread);
+
+    /// The values are `unscaled() * scale()`. Attention scales a dot product or a weight instead of eight values.
+    Octet unscaled();
+    float scale();
+
+    /// The values as halves, in order.
+    uint4 halves() { return unscaled().times(scale()).halves(); }
+}
+
+public struct NarrowKv<T : INarrowFloat> : IKvFormat
+{
+    uint4 words;
+
+    public static uint rowWords(uint dims) { return dims / 2; }
+
+    public static This load(uint* row, uint dims, uint octet)
+    {
+        This loaded;
+        loaded.words = load4(row + 4 * octet);
+        return loaded;
+    }
+
+    public static void store(uint* row, uint dims, uint octet, Octet values, bool active, uint thread)
+    {
+        let words = uint4(T.pack(values.low.xy), T.pack(values.low.zw), T.pack(values.high.xy), T.pack(values.high.zw));
+        if (active)
+            store4(row + 4 * octet, words);
+    }
+
+    public Octet unscaled()
+    {
+        return { float4(T.unpack(words.x), T.unpack(words.y)), float4(T.unpack(words.z), T.unpack(words.w)) };
+    }
+
+    public float scale() { return 1; }
+    public override uint4 halves() { return { T.toHalves(words.x), T.toHalves(words.y), T.toHalves(words.z), T.toHalves(words.w) }; }
+}
+
+groupshared float2 extremes[THREADS];
+
+/// q8_0 and q4_0: a scale for each 32 values. A row is all its codes, unsigned, and then all its scales, as floats.
+/// In q4_0 an octet's first four values have the low nibbles of a word.
+public struct QuantizedKv<let BITS : uint> : IKvFormat
+{
+    static const int ZERO = 1 << (BITS - 1);
+
+    uint2 codes;
+    float step;
+
+    static uint codeWords(uint dims) { return dims * BITS / 32; }
+    public static uint rowWords(uint dims) { return roundUp(codeWords(dims) + dims / 32, 2); }
+
+    public static This load(uint* row, uint dims, uint octet)
+    {
+        This loaded;
+        loaded.codes = BITS == 8 ? load2(row + 2 * octet) : uint2(row[octet], 0);
+        loaded.step = asfloat(row[codeWords(dims) + octet / 4]);
+        return loaded;
+    }
+
+    /// The value farthest from zero gets the code -ZERO, the one that has no opposite.
+    [ForceInline]
+    public static void store(uint* row, uint dims, uint octet, Octet values, bool active, uint thread)
+    {
+        let mine = float2(largest(max(values.low, values.high)), largest(-min(values.low, values.high)));
+        let both = reduce<Max, 1, 4>(mine, thread, extremes);
+        let step = (both.x > both.y ? -both.x : both.y) / ZERO;
+        let scaled = values.times(step == 0 ? 0 : 1 / step);
+        let codes = uint2(encode(scaled.low), encode(scaled.high));
+        if (!active)
+            return;
+        if (BITS == 8)
+            store2(row + 2 * octet, codes);
+        else
+            row[octet] = codes.x | codes.y << 4;
+        if (octet % 4 == 0)
+            row[codeWords(dims) + octet / 4] = asuint(step);
+    }
+
+    static uint encode(float4 scaled) { return packBytes(min(int4(round(scaled)), ZERO - 1) + ZERO); }
+
+    /// 0x4b000000 is the float 2^23, whose last bit is worth 1: this costs less than an integer conversion.
+    static float4 decode(uint word)
+    {
+        let codes = uint4(word, word >> 8, word >> 16, word >> 24) & (2 * ZERO - 1);
+        return asfloat(codes | 0x4b000000) - float(0x800000 + ZERO);
+    }
+
+    public Octet unscaled() { return { decode(codes.x), decode(BITS == 8 ? codes.y : codes.x >> 4) }; }
+    public float scale() { return step; }
+}

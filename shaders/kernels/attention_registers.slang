@@ -1,0 +1,154 @@
+// Flash attention for prefill on the matrix hardware, with scores, weights and results all kept in registers.
+//
+// Each warp has 16 queries of one KV head. The workgroup brings KEYS keys and values at a time into shared memory as
+// halves, loading the next ones while it works on these. Sums and left matrices have the same order of elements, so the
+// scores that a thread gets from the first multiplication are the weights that it must give to the second.
+import common.attention;
+import common.fragments;
+
+extern struct Kv : IKvFormat;
+extern static const uint KEYS;
+
+[vk::push_constant] Attention<Kv> arguments;
+
+static const uint TILE = THREADS / WARP * 16;
+static const uint OCTETS = DIMS / 8;
+static const uint PITCH = OCTETS + 1;  // spreads the rows over the banks
+static const uint SHARE = (KEYS * OCTETS + THREADS - 1) / THREADS;
+
+groupshared uint4 keyTile[KEYS * PITCH];
+groupshared uint4 valueTile[KEYS * PITCH];
+groupshared float2 neighbours[THREADS];
+
+/// A thread's share of the keys and values, on their way from the cache to the tiles.
+struct Share
+{
+    Kv keys[SHARE];
+    Kv values[SHARE];
+
+    /// Positions past the end may hold anything, and NaN times a weight of zero is NaN: they are never read.
+    [mutating]
+    void load(uint kvHead, uint first, uint end, uint thread)
+    {
+        [ForceUnroll]
+        for (uint i = 0; i < SHARE; i++)
+        {
+            let item = i * THREADS + thread;
+            keys[i] = arguments.key(kvHead, min(first + item / OCTETS, end - 1), item % OCTETS);
+            values[i] = arguments.value(kvHead, min(first + item / OCTETS, end - 1), item % OCTETS);
+        }
+    }
+
+    void store(uint thread)
+    {
+        [ForceUnroll]
+        for (uint i = 0; i < SHARE; i++)
+        {
+            let item = i * THREADS + thread;
+            if (KEYS * OCTETS % THREADS != 0 && item >= KEYS * OCTETS)
+                continue;
+            keyTile[item / OCTETS * PITCH + item % OCTETS] = keys[i].halves();
+            valueTile[item / OCTETS * PITCH + item % OCTETS] = values[i].halves();
+        }
+    }
+}
+
+uint2 lineHalves(float4 values) { return { packHalves(values.xy), packHalves(values.zw) }; }
+
+[numthreads(THREADS, 1, 1)]
+void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
+{
+    let thread = threadIndex(localIndex);
+    let kvHead = workgroup.x;
+    let batch = *arguments.batch;
+    let first = Query(batch, kvHead, workgroup.y * TILE);
+    let last = Query(batch, kvHead, (workgroup.y + 1) * TILE - 1);
+    if (!first.exists)
+        return;
+    let end = last.position + 1;
+    let number = workgroup.y * TILE + thread / WARP * 16 + thread % WARP / 4;
+    Query queries[2] = { Query(batch, kvHead, number), Query(batch, kvHead, number + 8) };
+    let places = thread % 4 * 2 + uint4(0, 1, 8, 9);
+
+    Share share;
+    share.load(kvHead, first.firstKey(), end, thread);
+
+    Left scaled[DIMS / 16];
+    Sums sums[DIMS / 16];
+    [ForceUnroll]
+    for (uint d = 0; d < DIMS / 16; d++)
+    {
+        let near = arguments.query(queries[0]) + 16 * d + places.x;
+        let far = arguments.query(queries[1]) + 16 * d + places.x;
+        scaled[d] = Left(uint4(
+            lineHalves(float4(load2(near), load2(near + 8)) * SCALE), lineHalves(float4(load2(far), load2(far + 8)) * SCALE)));
+        sums[d] = Sums.zero();
+    }
+    var largestScores = float2(NO_SCORE);
+    var weights = float2(0);
+
+    [loop]
+    for (uint firstKey = first.firstKey(); firstKey < end; firstKey += KEYS)
+    {
+        GroupMemoryBarrierWithGroupSync();
+        share.store(thread);
+        GroupMemoryBarrierWithGroupSync();
+        share.load(kvHead, firstKey + KEYS, end, thread);
+
+        Sums products[KEYS / 16];
+        [ForceUnroll]
+        for (uint k = 0; k < KEYS / 16; k++)
+            products[k] = Sums.zero();
+        [ForceUnroll]
+        for (uint i = 0; i < DIMS / 16 * (KEYS / 16); i++)
+        {
+            let k = i % (KEYS / 16);
+            let d = i / (KEYS / 16);
+            products[k].multiplyAdd(scaled[d], Right.fromColumns(keyTile, 16 * k * PITCH + 2 * d, PITCH, thread), thread);
+        }
+
+        float4 scores[KEYS / 16][2];
+        [ForceUnroll]
+        for (uint i = 0; i < KEYS / 8; i++)
+            scores[i / 2][i % 2] = products[i / 2].line(i % 2);
+        if (firstKey + KEYS - 1 > first.position || firstKey < last.firstKey())  // most tiles need no mask
+        {
+            [ForceUnroll]
+            for (uint i = 0; i < KEYS / 8; i++)
+                scores[i / 2][i % 2] = select(queries[i % 2].sees(firstKey + i / 2 * 16 + places), scores[i / 2][i % 2], 2 * NO_SCORE);
+        }
+
+        var raised = largestScores;
+        [ForceUnroll]
+        for (uint i = 0; i < KEYS / 8; i++)
+            raised[i % 2] = max(raised[i % 2], largest(scores[i / 2][i % 2]));
+        raised = reduce<Max, 1, 4>(raised, thread, neighbours);
+        let factors = exp2(largestScores - raised);
+        largestScores = raised;
+        weights *= factors;
+        [ForceUnroll]
+        for (uint d = 0; d < DIMS / 16; d++)
+            sums[d].scaleLines(factors);
+
+        [ForceUnroll]
+        for (uint k = 0; k < KEYS / 16; k++)
+        {
+            let near = exp2(scores[k][0] - raised.x);
+            let far = exp2(scores[k][1] - raised.y);
+            weights += float2(total(near), total(far));
+            let left = Left(uint4(lineHalves(near), lineHalves(far)));
+            [ForceUnroll]
+            for (uint d = 0; d < DIMS / 16; d++)
+                sums[d].multiplyAdd(left, Right.fromRows(valueTile, 16 * k * PITCH + 2 * d, PITCH, thread), thread);
+        }
+    }
+
+    let inverses = 1 / reduce<Sum, 1, 4>(weights, thread, neighbours);
+    [ForceUnroll]
+    for (uint i = 0; i < DIMS / 8; i++)
+    {
+        let results = sums[i / 2].line(i % 2) * inverses[i % 2];
+        arguments.write(queries[i % 2], i / 2 * 16 + places.x, results.xy);
+        arguments.write(queries[i % 2], i / 2 * 16 + places.z, results.zw);
+    }
+}

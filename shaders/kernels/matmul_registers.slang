@@ -1,0 +1,144 @@
+// Many tokens through a linear layer, with weights decoded straight into the registers of the matrix hardware.
+// They never pass through shared memory, which is what limits `matmul_coopmat`.
+//
+// A warp computes 16 * ROW_FRAGMENTS outputs for 16 * TOKEN_FRAGMENTS tokens, and a workgroup is ROW_WARPS warps high.
+// Two freedoms let the weights keep the layout that decoding uses:
+//  - A dot product doesn't mind the order of its terms. So of each 128 columns, lane 4g + t takes all of group t, a
+//    quad for each of eight multiplications, and `stage_halves` puts the activations in the same order.
+//  - Any row can be any line. So lines g and g + 8 are rows 2g and 2g + 1, and a thread ends up with whole pairs.
+//
+// Activations pass through shared memory in two buffers, 64 columns at a time. Each thread loads its share of the next
+// buffer, and its next weights, before it multiplies.
+import common.fragments;
+import common.matmul;
+
+extern struct Weights : IFormat;
+extern struct Epilogue : IEpilogue;
+extern static const uint ROW_FRAGMENTS;
+extern static const uint TOKEN_FRAGMENTS;
+extern static const uint ROW_WARPS;
+extern static const bool DIRECT;
+
+[vk::push_constant] Matmul<Weights, Epilogue> arguments;
+
+static const uint TILE_FRAGMENTS = THREADS / WARP / ROW_WARPS * TOKEN_FRAGMENTS;
+static const uint STEPS = (GROUPS + 3) / 4;
+/// For each 16 tokens, a buffer has [octet of two][half of the tokens][lane].
+static const uint BUFFER = TILE_FRAGMENTS * 4 * WARP;
+static const uint SHARE = BUFFER / THREADS;
+
+groupshared uint4 buffers[2 * BUFFER];
+
+uint4 loadInput(uint firstFragment, uint buffer, uint item)
+{
+    let fragment = firstFragment + item / (4 * WARP);
+    return load4(arguments.staged + 4 * ((fragment * 2 * STEPS + buffer) * 4 * WARP + item % (4 * WARP)));
+}
+
+[numthreads(THREADS, 1, 1)]
+void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
+{
+    let thread = threadIndex(localIndex);
+    let lane = thread % WARP;
+    let firstFragment = workgroup.x * TILE_FRAGMENTS;
+    let count = arguments.batch->count;
+    if (firstFragment * 16 >= count)
+        return;
+    let myRow = (workgroup.y * ROW_WARPS + thread / WARP % ROW_WARPS) * ROW_FRAGMENTS * 16 + lane / 4 * 2;
+    let myFragment = thread / WARP / ROW_WARPS * TOKEN_FRAGMENTS;
+
+    Weights next[2 * ROW_FRAGMENTS];
+    [ForceUnroll]
+    for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
+        next[r] = arguments.load(myRow + r / 2 * 16 + r % 2, lane % 4);
+    if (!DIRECT)
+    {
+    [ForceUnroll]
+    for (uint i = 0; i < SHARE; i++)
+        buffers[i * THREADS + thread] = loadInput(firstFragment, 0, i * THREADS + thread);
+    GroupMemoryBarrierWithGroupSync();
+    }
+
+    Sums sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
+    [ForceUnroll]
+    for (uint i = 0; i < ROW_FRAGMENTS * TOKEN_FRAGMENTS; i++)
+        sums[i] = Sums.zero();
+
+    [loop]
+    for (uint step = 0; step < STEPS; step++)
+    {
+        let weights = next;
+        [ForceUnroll]
+        for (uint half = 0; half < 2; half++)
+        {
+            uint4 share[SHARE];
+            [ForceUnroll]
+            for (uint i = 0; i < SHARE; i++)
+                share[i] = loadInput(firstFragment, min(2 * step + half + 1, 2 * STEPS - 1), i * THREADS + thread);
+            if (half == 1)  // by now half of the registers of `weights` are free
+            {
+                [ForceUnroll]
+                for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
+                    next[r] = arguments.load(myRow + r / 2 * 16 + r % 2, 4 * (step + 1) + lane % 4);
+            }
+
+            [ForceUnroll]
+            for (uint octet = 0; octet < 2; octet++)
+            {
+                Left left[2 * ROW_FRAGMENTS];
+                [ForceUnroll]
+                for (uint i = 0; i < 2 * ROW_FRAGMENTS; i++)
+                {
+                    let quad = 4 * half + 2 * octet + i % 2;
+                    left[i] = Left(uint4(weights[i / 2 * 2].halves(quad), weights[i / 2 * 2 + 1].halves(quad)));
+                }
+                [ForceUnroll]
+                for (uint t = 0; t < TOKEN_FRAGMENTS; t++)
+                {
+                    let at = ((myFragment + t) * 2 + octet) * 2 * WARP + lane;
+                    let near = DIRECT ? loadInput(firstFragment, 2 * step + half, at) : buffers[half * BUFFER + at];
+                    let far = DIRECT ? loadInput(firstFragment, 2 * step + half, at + WARP) : buffers[half * BUFFER + at + WARP];
+                    Right right[2] = { Right(uint4(near.xy, far.xy)), Right(uint4(near.zw, far.zw)) };
+                    [ForceUnroll]
+                    for (uint i = 0; i < 2 * ROW_FRAGMENTS; i++)
+                    {
+                        let r = i % ROW_FRAGMENTS;
+                        let quad = i / ROW_FRAGMENTS;
+                        sums[t * ROW_FRAGMENTS + r].multiplyAdd(left[2 * r + quad], right[quad], thread);
+                    }
+                }
+            }
+
+            if (!DIRECT)
+            {
+            [ForceUnroll]
+            for (uint i = 0; i < SHARE; i++)
+                buffers[(1 - half) * BUFFER + i * THREADS + thread] = share[i];
+            GroupMemoryBarrierWithGroupSync();
+            }
+        }
+    }
+
+    [ForceUnroll]
+    for (uint t = 0; t < TOKEN_FRAGMENTS; t++)
+    {
+        // All of a fragment's loads come before its stores, or each would wait for the store before it.
+        let tokens = (firstFragment + myFragment + t) * 16 + lane % 4 * 2 + uint4(0, 1, 8, 9);
+        float4 factors;
+        uint2 fetched[4 * ROW_FRAGMENTS];
+        [ForceUnroll]
+        for (uint i = 0; i < 4 * ROW_FRAGMENTS; i++)
+        {
+            factors[i % 4] = arguments.factors[min(tokens[i % 4], count - 1)];
+            fetched[i] = arguments.fetch(min(tokens[i % 4], count - 1), myRow + i / 4 * 16);
+        }
+        [ForceUnroll]
+        for (uint i = 0; i < 4 * ROW_FRAGMENTS; i++)
+        {
+            let fragment = sums[t * ROW_FRAGMENTS + i / 4];
+            let values = float2(fragment.line(0)[i % 4], fragment.line(1)[i % 4]) * factors[i % 4];
+            if (tokens[i % 4] < count)
+                arguments.finish(tokens[i % 4], myRow + i / 4 * 16, values, fetched[i]);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+// One token through a linear layer: norm, multiplication and epilogue in one dispatch. This is most of decoding,
+// and its speed is the speed at which weights arrive from memory.
+//
+// A few large workgroups stay for the whole matrix. Each stages the input in shared memory once. Then each *team* of
+// TEAM threads takes a set of 2 * PAIRS rows at a time: a thread multiplies every TEAM-th group of each row, and the
+// team adds up. A thread asks for its next DEPTH groups of each row before it does anything else that could wait,
+// the staging included, so that memory is never idle.
+import common.activations;
+import common.epilogues;
+import common.operands;
+import common.reduce;
+import common.subgroup;
+import common.words;
+import formats.weights;
+
+extern struct Weights : IFormat;
+extern struct Operand : IOperand;
+extern struct Epilogue : IEpilogue;
+extern static const uint ROWS;
+extern static const uint WORKGROUPS;
+extern static const uint TEAM;
+extern static const uint PAIRS;
+extern static const uint DEPTH;
+/// Pieces of shared memory for the staged input, or 0 if it is too long for that and `stage_operands` has run.
+extern static const uint SHARED_PIECES;
+
+struct Arguments
+{
+    Input input;
+    uint* staged;
+    float* factors;
+    uint* weights;
+    /// The layer's output that row 0 gives: a layer whose tensors differ in format is several dispatches.
+    uint firstOutput;
+    Epilogue epilogue;
+};
+[vk::push_constant] Arguments arguments;
+
+static const uint SETS = (ROWS + 2 * PAIRS - 1) / (2 * PAIRS);
+static const uint TEAMS = THREADS / TEAM * WORKGROUPS;
+static const uint SWEEP = TEAM * DEPTH;
+
+groupshared uint4 sharedPieces[SHARED_PIECES == 0 ? 1 : SHARED_PIECES];
+groupshared float2 partialSums[THREADS];
+
+struct SharedPieces : IPieces
+{
+    uint group;
+
+    uint4 get(uint piece) { return sharedPieces[piece * GROUPS + group]; }
+    void set(uint piece, uint4 value) { sharedPieces[piece * GROUPS + group] = value; }
+
+    void setPair(uint piece, uint pair, uint2 value)
+    {
+        sharedPieces[piece * GROUPS + group][2 * pair] = value.x;
+        sharedPieces[piece * GROUPS + group][2 * pair + 1] = value.y;
+    }
+}
+
+/// Returns the norm's factor.
+float stageInput(uint thread)
+{
+    if (SHARED_PIECES == 0)
+        return arguments.factors[0];
+    float squares = 0;
+    [unroll]
+    for (uint first = 0; first < OCTETS; first += THREADS)
+    {
+        let octet = first + thread;
+        Operand.stage(SharedPieces(octet / 4), arguments.input.read(0, octet, squares), octet < OCTETS, thread);
+    }
+    GroupMemoryBarrierWithGroupSync();
+    return Input.factor(squares, thread);
+}
+
+Operand stagedInput(uint group, uint part)
+{
+    if (SHARED_PIECES == 0)
+        return Operand.load(DevicePieces(arguments.staged, Operand.PIECES, 0, group), part);
+    return Operand.load(SharedPieces(group), part);
+}
+
+bool exists(uint group) { return GROUPS % SWEEP == 0 || group < GROUPS; }
+
+/// The weights that a thread has asked for: every TEAM-th group from `first`, of each row of a set.
+struct Sweep
+{
+    Weights weights[DEPTH][2 * PAIRS];
+
+    [mutating]
+    void load(uint set, uint first)
+    {
+        [ForceUnroll]
+        for (uint step = 0; step < DEPTH; step++)
+        {
+            let group = exists(first + step * TEAM) ? first + step * TEAM : GROUPS - 1;
+            [ForceUnroll]
+            for (uint i = 0; i < 2 * PAIRS; i++)
+            {
+                let row = ROWS % (2 * PAIRS) == 0 ? set * 2 * PAIRS + i : min(set * 2 * PAIRS + i, ROWS - 1);
+                weights[step][i] = Weights.load(arguments.weights + row * Weights.rowWords(COLUMNS), COLUMNS, group);
+            }
+        }
+    }
+
+    void multiply(uint first, inout float2 sums[PAIRS])
+    {
+        [ForceUnroll]
+        for (uint step = 0; step < DEPTH; step++)
+        {
+            if (!exists(first + step * TEAM))
+                continue;
+            [ForceUnroll]
+            for (uint part = 0; part < Operand.PARTS; part++)
+            {
+                let x = stagedInput(first + step * TEAM, part);
+                [ForceUnroll]
+                for (uint i = 0; i < 2 * PAIRS; i++)
+                    sums[i / 2][i % 2] = Operand.decode(weights[step][i], part).multiplyAdd(x, sums[i / 2][i % 2]);
+            }
+        }
+    }
+}
+
+[numthreads(THREADS, 1, 1)]
+void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
+{
+    let thread = threadIndex(localIndex);
+    let lane = thread % TEAM;
+    let team = thread / TEAM * WORKGROUPS + workgroup.x;  // so that a last, partial round is spread over all cores
+
+    Sweep sweep;
+    if (team < SETS)
+        sweep.load(team, lane);
+    let factor = stageInput(thread);
+
+    [loop]
+    for (uint round = 0; round < SETS; round += TEAMS)
+    {
+        let set = round + team;
+        float2 sums[PAIRS];
+        uint2 fetched[PAIRS];
+        [ForceUnroll]
+        for (uint pair = 0; pair < PAIRS; pair++)
+        {
+            sums[pair] = 0;
+            fetched[pair] = arguments.epilogue.fetch(0, arguments.firstOutput + 2 * min(set * PAIRS + pair, (ROWS - 1) / 2));
+        }
+
+        if (set < SETS)
+        {
+            [loop]
+            for (uint first = 0; first < GROUPS; first += SWEEP)
+            {
+                sweep.multiply(first + lane, sums);
+                let more = first + SWEEP < GROUPS;
+                if (more || set + TEAMS < SETS)
+                    sweep.load(more ? set : set + TEAMS, more ? first + SWEEP + lane : lane);
+            }
+        }
+
+        [ForceUnroll]
+        for (uint pair = 0; pair < PAIRS; pair++)
+        {
+            let values = reduce<Sum, 1, TEAM>(sums[pair], thread, partialSums) * factor;
+            let row = 2 * (set * PAIRS + pair);
+            if (lane == 0 && row < ROWS)
+                arguments.epilogue.finish(0, arguments.firstOutput + row, values, fetched[pair]);
+        }
+    }
+}

@@ -1,0 +1,36 @@
+// Stages a linear layer's input in device memory, as floats or as int8, with each row's norm factor.
+// A workgroup for each row.
+import common.activations;
+import common.batch;
+import common.operands;
+import common.subgroup;
+
+extern struct Operand : IOperand;
+
+struct Arguments
+{
+    Batch* batch;
+    Input input;
+    uint* staged;
+    float* factors;
+};
+[vk::push_constant] Arguments arguments;
+
+[numthreads(THREADS, 1, 1)]
+void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
+{
+    let thread = threadIndex(localIndex);
+    let row = workgroup.x;
+    if (row >= arguments.batch->count)
+        return;
+    float squares = 0;
+    for (uint first = 0; first < OCTETS; first += THREADS)
+    {
+        let octet = first + thread;
+        let group = DevicePieces(arguments.staged, Operand.PIECES, row, octet / 4);
+        Operand.stage(group, arguments.input.read(row, octet, squares), octet < OCTETS, thread);
+    }
+    let factor = Input.factor(squares, thread);
+    if (thread == 0)
+        arguments.factors[row] = factor;
+}

@@ -1,0 +1,195 @@
+"""The model that users hold: text in, text out."""
+
+import operator
+import weakref
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.engine.runner import Runner
+from vkinfer.errors import VkinferError
+from vkinfer.files.gguf import GgufFile
+from vkinfer.ops.sample import Sampling
+from vkinfer.progress import Progress, silent
+from vkinfer.text.stream import TextStream
+from vkinfer.text.template import ChatTemplate
+from vkinfer.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One generated token, and the text that can be shown now. That is empty while a character is incomplete."""
+
+    token: int
+    text: str
+
+
+class Model:
+    """Made by `vkinfer.load`. It has one context, so it serves one generation at a time, from one thread.
+
+    `ctx`, `tokenizer`, `generate`, `chat`, `logits` and `close` are public. The rest is for vkinfer's own commands.
+    """
+
+    def __init__(
+        self,
+        file: GgufFile,
+        ctx: int | None = None,
+        device: int | str | None = None,
+        kv_type: str = "f16",
+        chat_template: str | None = None,
+        progress: Progress = silent,
+    ) -> None:
+        self._metadata, self._template_source = file.metadata, chat_template
+        self.runner = Runner(file, ctx, device, kv_type, progress)
+        self._close = weakref.finalize(self, self.runner.close)
+        self._cached: list[int] = []  # the tokens whose keys and values are in the cache
+        self._turn = 0  # counts the uses of the context, so that an overtaken generation notices
+
+    @property
+    def ctx(self) -> int:
+        """How many tokens the context holds."""
+        return self.runner.ctx
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._metadata)
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        return ChatTemplate.from_metadata(self._metadata, self.tokenizer, self._template_source)
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        max_tokens: int | None = None,
+        *,
+        temperature: float = Sampling.temperature,
+        top_k: int = Sampling.top_k,
+        top_p: float = Sampling.top_p,
+        min_p: float = Sampling.min_p,
+        repeat_penalty: float = Sampling.repeat_penalty,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Iterator[Piece]:
+        """Continue a text or token ids, until an end token, a stop string, `max_tokens` or the end of the context.
+
+        Whatever the prompt shares with the last one and its continuation is not processed again.
+        """
+        tokens = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+        sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+        return self._start(tokens, max_tokens, sampling, stop, is_reply=False)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        max_tokens: int | None = None,
+        *,
+        stop: str | Sequence[str] = (),
+        **sampling: Any,
+    ) -> Iterator[Piece]:
+        """The assistant's next message, through the model's chat template. Takes the options of `generate`."""
+        return self._start(self.chat_tokens(messages), max_tokens, Sampling(**sampling), stop, is_reply=True)
+
+    def logits(self, tokens: Sequence[int], chunk: int | None = None) -> NDArray[np.float32]:
+        """[token, vocabulary], from an empty context, `chunk` tokens a step. A chunk of 1 takes the decode path."""
+        checked = self._checked(tokens)
+        if chunk is not None and chunk < 1:
+            raise VkinferError(f"The chunk must be at least 1 token, not {chunk}.")
+        self.take_context()
+        return np.concatenate(list(self.runner.logits(checked, chunk or len(checked))))
+
+    def close(self) -> None:
+        """Free the device's memory. Closing twice is harmless."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def chat_tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if self.template is None:
+            raise VkinferError("This model has no chat template. Give it one with --chat-template, or use --raw.")
+        return self.template.encode(messages)
+
+    def _start(
+        self,
+        prompt: Iterable[int],
+        max_tokens: int | None,
+        sampling: Sampling,
+        stop: str | Sequence[str],
+        is_reply: bool,
+    ) -> Iterator[Piece]:
+        """Checks everything now, rather than at the first `next`."""
+        tokens = self._checked(prompt)
+        room = self.ctx - len(tokens)
+        if max_tokens is not None and max_tokens < 0:
+            raise VkinferError(f"The most tokens to generate must be 0 or more, not {max_tokens}.")
+        if room == 0:
+            raise VkinferError(f"The prompt's {len(tokens)} tokens fill the context of {self.ctx}. Raise --ctx.")
+        limit = room if max_tokens is None else min(max_tokens, room)
+        text = TextStream(self.tokenizer, [stop] if isinstance(stop, str) else list(stop), at_start=is_reply)
+        return self.pieces(tokens, limit, sampling, text, self.tokenizer.stop_tokens)
+
+    def pieces(
+        self, prompt: list[int], limit: int, sampling: Sampling, text: TextStream, ends: Container[int]
+    ) -> Iterator[Piece]:
+        """The generation loop, for arguments that have been checked."""
+        if limit == 0:
+            return
+        shared = next((i for i, (a, b) in enumerate(zip(prompt, self._cached, strict=False)) if a != b), None)
+        start = min(len(self._cached) if shared is None else shared, len(prompt) - 1)
+        turn = self.take_context(keep=start)
+        processed, known = prompt[start:], self.tokenizer.size
+        try:
+            for count, token in enumerate(self.runner.generate(prompt, start, sampling, limit), 1):
+                self._cached += processed
+                processed = [token]
+                ended = token in ends
+                shown = text.push(token) if token < known and not ended else ""  # an output matrix may have spare rows
+                ended = ended or text.stopped or count == limit
+                yield Piece(token, shown + text.flush() if ended else shown)
+                if ended:
+                    return
+                self._require_open()
+                if turn != self._turn:
+                    raise VkinferError("This generation can't go on, because the model has been used since.")
+        except VkinferError:
+            if turn == self._turn:
+                self._cached.clear()  # it may hold NaN
+            raise
+
+    def take_context(self, keep: int = 0) -> int:
+        """Forget all but `keep` cached tokens, and end any generation in progress. Returns the new turn."""
+        self._require_open()
+        del self._cached[keep:]
+        self._turn += 1
+        return self._turn
+
+    def _require_open(self) -> None:
+        if not self._close.alive:
+            raise VkinferError("The model has been closed.")
+
+    def _checked(self, ids: Iterable[int]) -> list[int]:
+        """Kernels check no bounds, so ids and lengths are checked here."""
+        self._require_open()
+        try:
+            tokens = [operator.index(token) for token in ids]
+        except TypeError:
+            raise VkinferError("Token ids must be a sequence of whole numbers.") from None
+        vocabulary = self.runner.network.vocabulary
+        if not tokens:
+            raise VkinferError("The prompt is empty.")
+        if len(tokens) > self.ctx:
+            raise VkinferError(
+                f"The prompt has {len(tokens)} tokens, but the context holds {self.ctx}. Shorten it, or raise --ctx."
+            )
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < vocabulary:
+                raise VkinferError(f"The token id {token} is outside the model's vocabulary of {vocabulary}.")
+        return tokens

@@ -1,0 +1,183 @@
+"""A model on a device, driven by token ids: its memory, its recorded steps, and the prefill and decode loops."""
+
+import struct
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.arch import architecture_of
+from vkinfer.arch.source import Source
+from vkinfer.engine.context import choose_context
+from vkinfer.errors import VkinferError, VkinferWarning
+from vkinfer.files.gguf import GgufFile, require_language_model
+from vkinfer.gpu.commands import Stage, Write
+from vkinfer.gpu.device import Device
+from vkinfer.gpu.memory import Arena
+from vkinfer.gpu.program import Program, run_once
+from vkinfer.gpu.transfer import download
+from vkinfer.ops.attention import SHALLOW
+from vkinfer.ops.formats import KV_FORMATS
+from vkinfer.ops.kv_cache import KvCache
+from vkinfer.ops.sample import NOT_A_NUMBER, RESULT_SLOTS, SETTINGS_BYTES, Sampling, sample
+from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.weights import WeightLoader
+from vkinfer.ops.workspace import Workspace
+from vkinfer.progress import Progress, silent
+
+BATCH_SIZES = (1, 32, 128, 512)
+"""Steps are recorded for these numbers of tokens. Each has its own tiles, and more would mean more to compile."""
+
+_STEPS_AHEAD = 2  # queued beyond the token that the host waits for, so that the GPU never waits for the host
+
+
+@dataclass(frozen=True)
+class StepKind:
+    """What a step is recorded for."""
+
+    count: int
+    depth: int
+    every_row: bool = False
+
+    @staticmethod
+    def of(count: int, position: int, every_row: bool = False) -> "StepKind":
+        depth = SHALLOW // 2
+        while 2 * depth <= position:
+            depth *= 4
+        return StepKind(next(size for size in BATCH_SIZES if size >= count), depth, every_row)
+
+
+class Runner:
+    def __init__(
+        self,
+        file: GgufFile,
+        ctx: int | None = None,
+        device: int | str | None = None,
+        kv_type: str = "f16",
+        progress: Progress = silent,
+    ) -> None:
+        require_language_model(file)
+        architecture = architecture_of(file)
+        if kv_type not in KV_FORMATS:
+            raise VkinferError(f"The KV cache type must be one of {', '.join(KV_FORMATS)}, not {kv_type!r}.")
+        self.progress = progress
+        self._programs: dict[StepKind, tuple[Program, Rows]] = {}
+        with ExitStack() as resources:
+            self.device = resources.enter_context(closing(Device(device)))
+            if self.device.capabilities.cpu and device is None:
+                message = f"No GPU was found, so the model runs on the CPU, slowly ({self.device.description.name})."
+                warnings.warn(message, VkinferWarning, stacklevel=2)
+            free_bytes = self.device.physical.available_memory()
+            weights = resources.enter_context(closing(Arena(self.device, expected=file.size + file.size // 100)))
+            loader = WeightLoader(self.device, weights)
+            self.network = architecture(Source(file, loader))
+
+            format, layers = KV_FORMATS[kv_type], self.network.layer_heads
+            per_position = sum(heads.bytes_per_position(format) for heads in layers)
+            self.ctx = choose_context(ctx, self.network.trained_context, per_position, free_bytes - weights.size)
+            working = resources.enter_context(closing(Arena(self.device, expected=per_position * self.ctx)))
+            self.workspace = Workspace(self.device, working)
+            self._caches = [KvCache.allocate(self.workspace, heads, format, self.ctx) for heads in layers]
+            self._batch, self._settings = working.allocate(8), working.allocate(SETTINGS_BYTES)
+            self._tokens = working.allocate(4 * (self.ctx + 1))  # the last position samples one more
+            host = resources.enter_context(closing(Arena(self.device, host=True)))
+            self._results = host.allocate(4 * RESULT_SLOTS)
+            self._arenas = weights, working
+
+            loader.upload(progress)
+            file.release()
+            resources.callback(self.forget_steps)
+            self._resources = resources.pop_all()
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(arena.size for arena in self._arenas)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def generate(self, tokens: Sequence[int], start: int, sampling: Sampling, limit: int) -> Iterator[int]:
+        """Process `tokens[start:]`, which follow those in the cache, then yield `limit` tokens, one or more.
+
+        The loop stays on the GPU: each step samples a token and sets up the next, which is already queued.
+        When a token is yielded, the cache holds everything before it.
+        """
+        assert start < len(tokens) <= len(tokens) + limit - 1 <= self.ctx
+        self._prefill(tokens, start, sampling)
+        queued = deque([0])  # the submissions that give the next tokens; the first token is there already
+        results, end = self._results.view(np.uint32), len(tokens) + limit
+        for position in range(len(tokens), end):
+            while len(queued) <= _STEPS_AHEAD and position + len(queued) < end:
+                queued.append(self._program(StepKind.of(1, position + len(queued) - 1))[0].submit())
+            self.device.wait(queued.popleft())
+            token = int(results[position % RESULT_SLOTS])
+            if token == NOT_A_NUMBER:
+                raise _not_a_number()
+            yield token
+
+    def logits(self, tokens: Sequence[int], chunk: int) -> Iterator[NDArray[np.float32]]:
+        """From an empty context, the logits of each `chunk` tokens in turn."""
+        assert len(tokens) <= self.ctx
+        chunk = min(chunk, BATCH_SIZES[-1])
+        for start in range(0, len(tokens), chunk):
+            batch = tokens[start : start + chunk]
+            program, rows = self._program(StepKind.of(min(chunk, len(tokens)), start, every_row=True))
+            self.set_batch(batch, start)
+            program.run()
+            logits = download(self.device, rows.buffer.part(0, len(batch) * rows.stride * 4)).view(np.float32)
+            logits = logits.reshape(len(batch), rows.stride)[:, : rows.columns]
+            if not np.isfinite(logits).all():
+                raise _not_a_number()
+            yield logits
+
+    def build(self, kind: StepKind) -> tuple[Step, Rows]:
+        """A step, and where it leaves the logits."""
+        step = Step(self.workspace, self._batch, self._tokens, kind.count, kind.depth, kind.every_row)
+        logits = self.network.forward(step, self._caches)
+        if not kind.every_row:
+            sample(step, logits, self._settings, self._results)
+        return step, logits
+
+    def set_batch(self, batch: Sequence[int], start: int, sampling: Sampling | None = None) -> None:
+        writes = [
+            Write(struct.pack("II", start, len(batch)), self._batch),
+            Write(np.array(batch, np.uint32).tobytes(), self._tokens.part(4 * start)),
+        ]
+        if sampling:
+            writes.append(Write(sampling.pack(self.network.vocabulary), self._settings))
+        run_once(self.device, [Stage("set batch", writes)])
+
+    def forget_steps(self) -> None:
+        """Record every step anew when it is next needed."""
+        self.device.finish()
+        while self._programs:
+            self._programs.popitem()[1][0].close()
+
+    def _prefill(self, tokens: Sequence[int], start: int, sampling: Sampling) -> None:
+        size, total = BATCH_SIZES[-1], len(tokens) - start
+        progress = self.progress if total > size or self.device.capabilities.cpu else silent
+        for first in range(start, len(tokens), size):
+            batch = tokens[first : first + size]
+            # A prompt's last token gets the same arithmetic whether or not the rest was cached, so seeds reproduce.
+            program, _ = self._program(StepKind.of(max(len(batch), min(len(tokens), 2)), first))
+            progress("Reading the prompt", first - start, total)
+            self.set_batch(batch, first, sampling)
+            program.run()
+        progress("Reading the prompt", total, total)
+
+    def _program(self, kind: StepKind) -> tuple[Program, Rows]:
+        if kind not in self._programs:
+            step, logits = self.build(kind)
+            self._programs[kind] = Program(self.device, step.stages, self.progress), logits
+        return self._programs[kind]
+
+
+def _not_a_number() -> VkinferError:
+    return VkinferError(
+        "The model computed NaN or infinity. Its file may be damaged; if it isn't, try --kv-type bf16, "
+        "which holds larger values."
+    )

@@ -1,0 +1,93 @@
+"""Running one step of a model again and again, to profile it or to compare tiles."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.engine.bench import random_tokens
+from vkinfer.engine.model import Model
+from vkinfer.engine.runner import BATCH_SIZES, StepKind
+from vkinfer.gpu.program import Program
+from vkinfer.gpu.transfer import download
+from vkinfer.ops.sample import Sampling
+from vkinfer.ops.step import Step
+
+_WARM_UP_SECONDS = 2.0  # an idle GPU takes this long to reach its full clock
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """All the calls of one kind of stage in a step. The time includes the barrier before each."""
+
+    name: str
+    calls: int
+    seconds: float
+    bytes: int
+    flops: int
+
+
+class Trial:
+    """A step over `count` random tokens, at most a batch, after `depth` tokens that are really in the cache."""
+
+    def __init__(self, model: Model, count: int, depth: int) -> None:
+        self._runner, self._depth = model.runner, depth
+        count = min(count, BATCH_SIZES[-1])
+        tokens = random_tokens(model, depth + count)
+        self._batch = tokens[depth:]
+        self._kind = replace(StepKind.of(count, depth), depth=depth)
+        model.take_context()
+        if depth:
+            next(self._runner.generate(tokens[:depth], 0, Sampling(), 1))
+
+    def build(self) -> Step:
+        step, self._logits = self._runner.build(self._kind)
+        return step
+
+    @contextmanager
+    def recorded(self, timed: bool = True) -> Iterator[Program]:
+        """With the workspace's present tiles."""
+        program = Program(self._runner.device, self.build().stages, self._runner.progress, timed)
+        try:
+            yield program
+        finally:
+            self._runner.device.finish()
+            program.close()
+
+    def run(self, program: Program, at_least: float = 0) -> float:
+        """Run for that many seconds, and once in any case. Returns the median time of a run."""
+        times: list[float] = []
+        while not times or sum(times) < at_least:
+            self._runner.set_batch(self._batch, self._depth, Sampling(seed=0))
+            start = time.perf_counter()
+            self._runner.device.wait(program.submit())
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    def warm_up(self, program: Program) -> None:
+        self.run(program, 0 if self._runner.device.capabilities.cpu else _WARM_UP_SECONDS)
+
+    def logits(self) -> NDArray[np.float32]:
+        """Of the last run."""
+        return download(self._runner.device, self._logits.buffer).view(np.float32)[: self._logits.columns]
+
+
+def profile(model: Model, count: int, depth: int, repeats: int = 5) -> list[KernelTime]:
+    """Where a step's time goes, by GPU timestamps, slowest first."""
+    trial = Trial(model, count, depth)
+    with trial.recorded() as program:
+        trial.warm_up(program)
+        runs = []
+        for _ in range(repeats):
+            trial.run(program)
+            runs.append(program.seconds())
+    by_name = defaultdict(list)
+    for stage, seconds in zip(program.stages, np.median(runs, axis=0).tolist(), strict=True):
+        by_name[stage.name].append((1, seconds, stage.bytes, stage.flops))
+    times = [KernelTime(name, *map(sum, zip(*calls, strict=True))) for name, calls in by_name.items()]
+    return sorted(times, key=lambda kernel: -kernel.seconds)

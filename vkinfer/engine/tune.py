@@ -1,0 +1,81 @@
+"""Finding the best tiles for a model on the user's own device.
+
+A candidate is timed inside a whole step, where caches are as cold as they really are, and counts only if the
+step's logits stay the same.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vkinfer.engine.model import Model
+from vkinfer.engine.trial import Trial
+from vkinfer.ops.workspace import Problem
+
+STEPS = ((1, 64), (1, 4096), (512, 0), (128, 0), (32, 0))
+"""(tokens, depth) of the steps that are tuned."""
+CONTEXT = 1 + max(count + depth for count, depth in STEPS)
+
+_SECONDS_EACH = 0.05
+_LEAST_GAIN = 0.002  # less is noise
+_LARGEST_ERROR = 0.05  # another order of sums rounds int8 activations differently; a wrong kernel is off by far more
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tokens: int
+    depth: int
+    layer: str
+    seconds: dict[Any, float]
+    """The whole step's time with each tile that gave the right logits. The first is the one in use before."""
+    wrong: list[Any]
+    winner: Any
+
+
+def tune(model: Model, steps: tuple[tuple[int, int], ...] = STEPS) -> Iterator[Outcome]:
+    """Yields as each layer is settled. Winners are kept for this device as they are found."""
+    runner, settled = model.runner, set[Problem[Any]]()
+    for count, depth in steps:
+        if depth + count >= runner.ctx:
+            continue
+        trial = Trial(model, count, depth)
+        problems = {problem: layer for problem, layer in trial.build().problems.items() if problem not in settled}
+        for problem, layer in problems.items():
+            seconds, wrong = _time_tiles(model, trial, problem)
+            before = next(iter(seconds))
+            winner = min(seconds, key=lambda tile: seconds[tile] * (1 - _LEAST_GAIN if tile == before else 1))
+            runner.workspace.tiles[problem] = winner
+            runner.workspace.save_tiles()
+            runner.forget_steps()
+            settled.add(problem)
+            yield Outcome(count, depth, layer, seconds, wrong, winner)
+
+
+def _time_tiles(model: Model, trial: Trial, problem: Problem[Any]) -> tuple[dict[Any, float], list[Any]]:
+    runner = model.runner
+    workspace = runner.workspace
+    tiles = list(dict.fromkeys([workspace.tiles[problem], *problem.candidates(workspace)]))
+    seconds, wrong, kernels = {}, [], []
+    try:
+        for workspace.tiles[problem] in tiles:
+            kernels += [kernel for stage in trial.build().stages for kernel in stage.kernels]
+        runner.device.pipelines.build(kernels, runner.progress)
+
+        for index, tile in enumerate(tiles):
+            runner.progress("Timing tiles", index, len(tiles))
+            workspace.tiles[problem] = tile
+            with trial.recorded(timed=False) as program:
+                if index == 0:
+                    trial.warm_up(program)
+                    expected = trial.logits()
+                taken = trial.run(program, _SECONDS_EACH)
+            if index == 0 or np.linalg.norm(trial.logits() - expected) <= _LARGEST_ERROR * np.linalg.norm(expected):
+                seconds[tile] = taken
+            else:
+                wrong.append(tile)
+        runner.progress("Timing tiles", len(tiles), len(tiles))
+    finally:
+        workspace.tiles[problem] = tiles[0]
+    return seconds, wrong

@@ -1,0 +1,85 @@
+"""What kernels may use on a device: what it offers, less its quirks and what the user switched off."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from vkinfer.errors import VkinferError
+from vkinfer.gpu.description import Description, Kind, MatrixShape
+from vkinfer.gpu.quirks import QUIRKS
+
+SWITCHES = ("coopmat", "subgroups", "int-dot", "fp16", "bf16")
+
+_USUAL_CORES = {Kind.DISCRETE: 32, Kind.VIRTUAL: 32}  # for drivers that don't say; anything else counts as 8
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    subgroup_size: int
+    """Threads that can shuffle among themselves; 1 where subgroups are off."""
+    half_shuffles: bool
+    fp16: bool
+    bf16: bool
+    int_dot: bool
+    coopmat: MatrixShape | None
+    matrix_attention: bool
+    overlapping_submissions: bool
+    cpu: bool
+    cores: int
+    shared_memory: int
+    max_threads: int
+    quirks: tuple[str, ...]
+
+    @property
+    def submission_flops(self) -> float:
+        """The most work for one submission: about 0.2 s on a slow core, far from a driver's 2 s watchdog."""
+        return self.cores * (1e9 if self.cpu else 1e10)
+
+
+def capabilities(device: Description, disabled: Collection[str] = (), forced: Collection[str] = ()) -> Capabilities:
+    """`disabled` names switches, and `forced` names quirks to apply whatever the device."""
+    quirks = [quirk for quirk in QUIRKS if quirk.name in forced or quirk.applies(device)]
+    off = {name.replace("-", "_") for name in disabled} | {name for quirk in quirks for name in quirk.disables}
+
+    subgroup_size = _subgroup_size(device) if device.subgroup_shuffles and "subgroups" not in off else 1
+    fp16 = device.fp16 and "fp16" not in off
+    shapes = device.matrix_shapes if fp16 and subgroup_size > 1 and "coopmat" not in off else ()
+    coopmat = max(shapes, key=lambda s: (s == MatrixShape(16, 16, 16), s.m * s.n * s.k), default=None)
+    return Capabilities(
+        subgroup_size=subgroup_size,
+        half_shuffles="half_shuffles" not in off,
+        fp16=fp16,
+        bf16=device.bf16_matrices and coopmat is not None and "bf16" not in off,
+        int_dot=device.int_dot and "int_dot" not in off,
+        coopmat=coopmat,
+        matrix_attention=coopmat is not None and "matrix_attention" not in off,
+        overlapping_submissions="overlapping_submissions" not in off,
+        cpu=device.kind == Kind.CPU,
+        cores=device.cores or _USUAL_CORES.get(device.kind, 8),
+        shared_memory=device.shared_memory,
+        max_threads=device.max_threads,
+        quirks=tuple(quirk.name for quirk in quirks),
+    )
+
+
+def configured_capabilities(device: Description) -> Capabilities:
+    """`capabilities` under the user's `VKINFER_DISABLE` and `VKINFER_QUIRKS`."""
+    return capabilities(
+        device, _names("VKINFER_DISABLE", SWITCHES), _names("VKINFER_QUIRKS", [quirk.name for quirk in QUIRKS])
+    )
+
+
+def _subgroup_size(device: Description) -> int:
+    """Kernels compile the size in, so subgroups are usable only where it is fixed or can be pinned."""
+    smallest, largest = device.subgroup_range
+    if smallest == largest or device.can_pin_subgroup_size:
+        return min(max(32, smallest), largest)
+    return 1
+
+
+def _names(variable: str, known: Collection[str]) -> list[str]:
+    names = os.environ.get(variable, "").lower().replace(",", " ").split()
+    for name in names:
+        if name not in known:
+            raise VkinferError(f"{variable} names '{name}', which is not one of: {', '.join(known)}.")
+    return names

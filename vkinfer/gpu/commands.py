@@ -1,0 +1,108 @@
+"""Work for the GPU as plain data, and the barriers that follow from what it reads and writes."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from vkinfer.gpu.kernel import Kernel
+from vkinfer.gpu.memory import Buffer
+
+
+@dataclass(frozen=True)
+class Out:
+    """Marks an argument that the kernel writes, and perhaps reads. A bare buffer is only read."""
+
+    buffer: Buffer
+
+
+Argument = Buffer | Out | int | float
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    kernel: Kernel
+    groups: tuple[int, ...]
+    arguments: Sequence[Argument]
+    """In the order of the kernel's push constants."""
+
+    def push_constants(self) -> bytes:
+        packed = b""
+        for argument in self.arguments:
+            if isinstance(argument, Buffer | Out):
+                buffer = argument.buffer if isinstance(argument, Out) else argument
+                packed += bytes(-len(packed) % 8) + struct.pack("Q", buffer.address)
+            else:
+                packed += struct.pack("f" if isinstance(argument, float) else "I", argument)
+        return packed
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Buffer
+    target: Buffer
+
+    @property
+    def arguments(self) -> Sequence[Argument]:
+        return self.source, Out(self.target)
+
+
+@dataclass(frozen=True)
+class Write:
+    """Put up to 64 KiB, which travel inside the command buffer, at the start of a buffer."""
+
+    data: bytes
+    target: Buffer
+
+    @property
+    def arguments(self) -> Sequence[Argument]:
+        return (Out(self.target),)
+
+
+@dataclass(frozen=True)
+class Clear:
+    target: Buffer
+
+    @property
+    def arguments(self) -> Sequence[Argument]:
+        return (Out(self.target),)
+
+
+Command = Dispatch | Copy | Write | Clear
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Commands that may run side by side: where they write one buffer, they write different parts of it."""
+
+    name: str
+    commands: Sequence[Command]
+    bytes: int = 0
+    """The least that it must move, for profiles."""
+    flops: int = 0
+    """For profiles, and to bound a submission."""
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [command.kernel for command in self.commands if isinstance(command, Dispatch)]
+
+    def accesses(self) -> tuple[list[Buffer], list[Buffer]]:
+        """The buffers that it only reads, and those that it writes."""
+        arguments = [argument for command in self.commands for argument in command.arguments]
+        return [a for a in arguments if isinstance(a, Buffer)], [a.buffer for a in arguments if isinstance(a, Out)]
+
+
+def barriers(stages: Iterable[Stage]) -> list[bool]:
+    """For each stage, whether it must wait for those before it. A barrier drains the GPU, so none is spare."""
+    needed = []
+    read: list[Buffer] = []
+    written: list[Buffer] = []
+    for stage in stages:
+        reads, writes = stage.accesses()
+        hazard = _overlap(reads + writes, written) or _overlap(writes, read)
+        needed.append(hazard)
+        read, written = (reads, writes) if hazard else (read + reads, written + writes)
+    return needed
+
+
+def _overlap(these: list[Buffer], those: list[Buffer]) -> bool:
+    return any(this.overlaps(that) for this in these for that in those)

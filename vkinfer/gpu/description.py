@@ -1,0 +1,124 @@
+"""What a driver says about a device: plain data, so that tests can describe hardware that they don't have."""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+
+
+class Vendor(IntEnum):
+    AMD = 0x1002
+    APPLE = 0x106B
+    INTEL = 0x8086
+    NVIDIA = 0x10DE
+    QUALCOMM = 0x5143
+
+
+class Driver(IntEnum):
+    """The values of `VkDriverId` that change a decision."""
+
+    AMD_PROPRIETARY = 1
+    AMD_OPEN_SOURCE = 2
+    RADV = 3
+    NVIDIA = 4
+    INTEL_WINDOWS = 5
+    INTEL_MESA = 6
+    LAVAPIPE = 13
+    MOLTENVK = 14
+    DOZEN = 23
+    NVK = 24
+
+
+class Kind(IntEnum):
+    """`VkPhysicalDeviceType`."""
+
+    OTHER = 0
+    INTEGRATED = 1
+    DISCRETE = 2
+    VIRTUAL = 3
+    CPU = 4
+
+
+class Generation(Enum):
+    UNKNOWN = auto()
+    GCN = auto()
+    RDNA1 = auto()
+    RDNA2 = auto()
+    RDNA3_OR_LATER = auto()
+    XE1 = auto()
+    XE2_OR_LATER = auto()
+    BEFORE_TURING = auto()
+    TURING = auto()
+    AFTER_TURING = auto()
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """A cooperative multiplication: [m, k] times [k, n], halves in, floats out."""
+
+    m: int
+    n: int
+    k: int
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    vendor: int
+    driver: int
+    kind: Kind
+    index: int = 0
+    """Its place in the loader's list, and its number for `--device`."""
+    device_id: int = 0
+    uuid: bytes = b""
+    driver_name: str = ""
+    driver_version: int = 0
+    api_version: tuple[int, int] = (1, 3)
+    device_addresses: bool = True
+    memory: int = 0
+    max_allocation: int = 1 << 30
+    shared_memory: int = 32768
+    max_threads: int = 1024
+    timestamp_nanoseconds: float = 1.0
+
+    subgroup_size: int = 32
+    subgroup_range: tuple[int, int] = (32, 32)
+    can_pin_subgroup_size: bool = False
+    subgroup_shuffles: bool = True
+    fp16: bool = True
+    bf16_matrices: bool = False
+    int_dot: bool = False
+    int_dot_accelerated: bool = False
+    mixed_dot_accelerated: bool = False
+    matrix_shapes: tuple[MatrixShape, ...] = ()
+
+    cores: int = 0
+    """Streaming multiprocessors, compute units or CPU cores; 0 where the driver doesn't say."""
+    warps_per_core: int = 0
+    wavefronts_per_simd: int = 0
+
+    @property
+    def usable(self) -> bool:
+        return self.api_version >= (1, 2) and self.device_addresses
+
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.kind in (Kind.INTEGRATED, Kind.CPU)
+
+    @property
+    def generation(self) -> Generation:
+        """Vulkan has no such property, so it is told from the ones that changed between generations."""
+        match self.vendor, self.subgroup_range:
+            case Vendor.AMD, (64, 64):
+                return Generation.GCN
+            case Vendor.AMD, (32, 64) if self.wavefronts_per_simd == 20:
+                return Generation.RDNA1
+            case Vendor.AMD, (32, 64):
+                return Generation.RDNA3_OR_LATER if self.mixed_dot_accelerated else Generation.RDNA2
+            case Vendor.INTEL, (16, _):
+                return Generation.XE2_OR_LATER
+            case Vendor.INTEL, (8, _) if self.int_dot_accelerated:
+                return Generation.XE1
+            case Vendor.NVIDIA, _ if not self.matrix_shapes:
+                return Generation.BEFORE_TURING
+            case Vendor.NVIDIA, _:
+                return Generation.TURING if self.warps_per_core == 32 else Generation.AFTER_TURING
+        return Generation.UNKNOWN

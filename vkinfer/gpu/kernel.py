@@ -1,0 +1,48 @@
+"""The name of one variant of a shader."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vkinfer.paths import SHADERS
+
+Constant = bool | int | float | str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A Slang file, and a value for each of its `extern` declarations.
+
+    A number or flag fills an `extern static const`; a string names the type that fills an `extern struct`.
+    Slang links them in, so the driver sees a program with no variants left in it.
+    """
+
+    path: Path
+    constants: tuple[tuple[str, Constant], ...]
+    folders: tuple[Path, ...] = ()
+    """Searched for modules before the project's own."""
+
+    def definitions(self) -> str:
+        """The module that defines the constants. It sees the same modules as the kernel."""
+        source = self.path.read_text(encoding="utf-8")
+        imports = re.findall(r"^import [\w.]+;", source, re.MULTILINE)
+        interfaces = dict(re.findall(r"^extern struct (\w+) : (\w+);", source, re.MULTILINE))
+        return "\n".join(
+            imports
+            + [
+                f"export struct {name} : {interfaces[name]} = {value};"
+                if isinstance(value, str)
+                else define(name, value)
+                for name, value in self.constants
+            ]
+        )
+
+
+def kernel(name: str, **constants: Constant) -> Kernel:
+    """A variant of `shaders/kernels/<name>.slang`."""
+    return Kernel(SHADERS / "kernels" / f"{name}.slang", tuple(constants.items()))
+
+
+def define(name: str, value: bool | int | float) -> str:
+    kind = {bool: "bool", int: "uint", float: "float"}[type(value)]
+    return f"export static const {kind} {name} = {str(value).lower()};"

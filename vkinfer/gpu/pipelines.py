@@ -1,0 +1,95 @@
+"""Compute pipelines, built on demand, in parallel, and cached on disk."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from vkinfer.gpu import cache
+from vkinfer.gpu.api import Handle, check, create, ffi, lib, vk
+from vkinfer.gpu.capabilities import Capabilities
+from vkinfer.gpu.description import Description
+from vkinfer.gpu.kernel import Kernel, define
+from vkinfer.gpu.slang import spirv
+from vkinfer.progress import Progress, silent
+
+PUSH_CONSTANT_BYTES = 128  # the least that Vulkan guarantees
+_MOST_WORKERS = 8  # each holds a compiler session of some tens of megabytes
+
+
+class Pipelines:
+    """Every pipeline has one layout: push constants, which hold buffer addresses, and no descriptor sets."""
+
+    def __init__(self, device: Handle, description: Description, capabilities: Capabilities) -> None:
+        self._device = device
+        self._driver = f"{description.uuid.hex()} {description.driver_name} {description.driver_version}"
+        self._pinned_size = capabilities.subgroup_size if description.can_pin_subgroup_size else 1
+        self._device_constants = "\n".join(
+            [define("SUBGROUP_SIZE", capabilities.subgroup_size), define("HALF_SHUFFLES", capabilities.half_shuffles)]
+        )
+        self._built: dict[Kernel, Handle] = {}
+        push = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_CONSTANT_BYTES)
+        info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push])
+        self.layout = create(lib.vkCreatePipelineLayout, "VkPipelineLayout", device, info)
+
+    def __getitem__(self, kernel: Kernel) -> Handle:
+        if kernel not in self._built:
+            self._build(kernel)
+        return self._built[kernel]
+
+    def build(self, kernels: Iterable[Kernel], progress: Progress = silent) -> None:
+        """Build those that are new. Both compilers release the GIL, so threads run them side by side."""
+        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._built]
+        if not missing:
+            return
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_WORKERS))
+        try:
+            progress("Compiling kernels", 0, len(missing))
+            for done, _ in enumerate(pool.map(self._build, missing), 1):
+                progress("Compiling kernels", done, len(missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _build(self, kernel: Kernel) -> None:
+        code = spirv(kernel, self._device_constants)
+        # A cache for each pipeline: a model loads only its own, and processes never overwrite each other's work.
+        key = f"{self._driver} {self._pinned_size} {hashlib.sha256(code).hexdigest()}"
+        saved = cache.read("pipelines", key)
+        cache_info = vk.VkPipelineCacheCreateInfo(
+            initialDataSize=len(saved or b""), pInitialData=saved and ffi.from_buffer(saved)
+        )
+        driver_cache = create(lib.vkCreatePipelineCache, "VkPipelineCache", self._device, cache_info)
+        module_info = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
+        module = create(lib.vkCreateShaderModule, "VkShaderModule", self._device, module_info)
+        try:
+            stage = self._stage(module)  # nested by value below, so only this name keeps its strings alive
+            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
+            self._built[kernel] = create(
+                lib.vkCreateComputePipelines, "VkPipeline", self._device, driver_cache, 1, info
+            )
+            if saved is None:
+                cache.write("pipelines", key, self._contents(driver_cache))
+        finally:
+            lib.vkDestroyShaderModule(self._device, module, ffi.NULL)
+            lib.vkDestroyPipelineCache(self._device, driver_cache, ffi.NULL)
+
+    def _stage(self, module: Handle) -> Handle:
+        stage = {"stage": vk.VK_SHADER_STAGE_COMPUTE_BIT, "module": module, "pName": "main"}
+        if self._pinned_size > 1:
+            stage["pNext"] = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
+                requiredSubgroupSize=self._pinned_size
+            )
+            stage["flags"] = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        return vk.VkPipelineShaderStageCreateInfo(**stage)
+
+    def _contents(self, driver_cache: Handle) -> bytes:
+        size = ffi.new("size_t*")
+        check(lib.vkGetPipelineCacheData(self._device, driver_cache, size, ffi.NULL))
+        data = ffi.new("char[]", size[0])
+        check(lib.vkGetPipelineCacheData(self._device, driver_cache, size, data))
+        return bytes(ffi.buffer(data, size[0]))
+
+    def close(self) -> None:
+        while self._built:
+            lib.vkDestroyPipeline(self._device, self._built.popitem()[1], ffi.NULL)
+        lib.vkDestroyPipelineLayout(self._device, self.layout, ffi.NULL)

@@ -1,0 +1,49 @@
+"""Which of the machine's devices to use."""
+
+from collections.abc import Sequence
+
+from vkinfer.errors import VkinferError
+from vkinfer.gpu.description import Description, Driver, Kind
+
+# Kind comes before memory, because an integrated GPU reports the system's RAM as its own.
+_KINDS = (Kind.DISCRETE, Kind.INTEGRATED, Kind.VIRTUAL, Kind.OTHER, Kind.CPU)
+
+# One GPU can appear under several drivers. Those not listed here are the first choice for their hardware.
+_SECOND_CHOICES: dict[int, int] = {
+    Driver.AMD_OPEN_SOURCE: 1,
+    Driver.AMD_PROPRIETARY: 2,
+    Driver.INTEL_WINDOWS: 1,
+    Driver.NVK: 1,
+    Driver.DOZEN: 3,
+}
+
+
+def rank(devices: Sequence[Description]) -> list[Description]:
+    """The usable devices, best first. A GPU's other drivers come after every GPU's best one."""
+
+    def has_better_driver(device: Description) -> bool:
+        return device.driver != Driver.MOLTENVK and any(  # MoltenVK gives different GPUs one UUID
+            other.uuid == device.uuid and _SECOND_CHOICES.get(other.driver, 0) < _SECOND_CHOICES.get(device.driver, 0)
+            for other in usable
+        )
+
+    usable = [device for device in devices if device.usable]
+    return sorted(
+        usable, key=lambda d: (d.kind == Kind.CPU, has_better_driver(d), _KINDS.index(d.kind), -d.memory, d.index)
+    )
+
+
+def choose(devices: Sequence[Description], wanted: int | str | None) -> Description:
+    """The best device, or the best one that has this index or this text in its name."""
+    name = "" if wanted is None else str(wanted).strip().casefold()
+    for device in rank(devices):
+        if name == str(device.index) or (name in device.name.casefold() and not _is_index(name, devices)):
+            return device
+    known = "; ".join(f"{d.index}: {d.name}" + ("" if d.usable else " (too old)") for d in devices)
+    what = "No device" if wanted is None else f"No device '{wanted}' that"
+    raise VkinferError(f"{what} has Vulkan 1.2 with buffer device addresses. The devices are {known}.")
+
+
+def _is_index(name: str, devices: Sequence[Description]) -> bool:
+    """A short number is an index; '4090' is part of a name."""
+    return name.isdecimal() and len(name) <= max(2, len(str(len(devices))))

@@ -1,0 +1,41 @@
+"""Finding out whether a device's cooperative matrices have the order of elements that `fragments.slang` needs."""
+
+from contextlib import closing
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.gpu.commands import Dispatch, Out, Stage
+from vkinfer.gpu.description import MatrixShape
+from vkinfer.gpu.device import Device
+from vkinfer.gpu.kernel import kernel
+from vkinfer.gpu.memory import Arena
+from vkinfer.gpu.transfer import download
+
+WARP = 32
+_USES = ("LEFT_ORDER", "RIGHT_ORDER", "SUM_ORDER")
+
+
+def probe_fragments(device: Device) -> dict[str, int] | None:
+    """The module's constants, or None if it can't be used on this device."""
+    if device.capabilities.coopmat != MatrixShape(16, 16, 16) or device.capabilities.subgroup_size != WARP:
+        return None
+    with closing(Arena(device)) as arena:
+        elements = arena.allocate(len(_USES) * WARP * 8 * 4)
+        probe = Dispatch(kernel("probe_fragments", THREADS=WARP), (1,), [Out(elements)])
+        held = download(device, elements, [Stage("probe", [probe])]).view(np.float32).reshape(len(_USES), WARP, 8)
+    orders = {use: order for use, seen in zip(_USES, held, strict=True) if (order := pair_order(seen)) is not None}
+    return orders if len(orders) == len(_USES) else None
+
+
+def pair_order(held: NDArray[np.float32]) -> int | None:
+    """`held[lane]` are the elements of a lane, each as line * 16 + place."""
+    lanes = np.arange(WARP)[:, None]
+    order = 0
+    for pair in range(4):
+        expected = (lanes // 4 + pair // 2 * 8) * 16 + lanes % 4 * 2 + pair % 2 * 8 + np.arange(2)
+        found = [slot for slot in range(4) if np.array_equal(held[:, 2 * slot : 2 * slot + 2], expected)]
+        if not found:
+            return None
+        order |= found[0] << 4 * pair
+    return order

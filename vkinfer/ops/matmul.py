@@ -1,0 +1,191 @@
+"""Many tokens through a linear layer, by the best of three kernels that the device can run."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from vkinfer.gpu.commands import Dispatch
+from vkinfer.gpu.kernel import Constant, kernel
+from vkinfer.gpu.memory import Buffer
+from vkinfer.ops.arithmetic import divide_up
+from vkinfer.ops.epilogues import Epilogue
+from vkinfer.ops.formats import Format
+from vkinfer.ops.fragments import WARP
+from vkinfer.ops.staging import INT8, Input, Operand, operand_for
+from vkinfer.ops.step import Step
+from vkinfer.ops.weights import Matrix
+from vkinfer.ops.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A kernel that computes `rows` outputs for `tokens` tokens in each workgroup, and the input staged for it."""
+
+    shader: str
+    rows: int
+    tokens: int
+    staged: tuple[Buffer, Buffer]
+    constants: dict[str, Constant]
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    """The constants of `matmul_registers.slang`."""
+
+    row_fragments: int
+    token_fragments: int
+    row_warps: int
+    token_warps: int = 1
+    direct: bool = False
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_fragments * self.row_warps
+
+    @property
+    def tokens(self) -> int:
+        return 16 * self.token_fragments * self.token_warps
+
+    def plan(self, step: Step, input: Input, operand: Operand) -> Plan:
+        constants: dict[str, Constant] = {
+            **(step.workspace.fragments or {}),
+            "THREADS": WARP * self.row_warps * self.token_warps,
+            "ROW_FRAGMENTS": self.row_fragments,
+            "TOKEN_FRAGMENTS": self.token_fragments,
+            "ROW_WARPS": self.row_warps,
+            "DIRECT": self.direct,
+        }
+        return Plan("matmul_registers", self.rows, self.tokens, input.stage_halves(step, self.tokens, True), constants)
+
+
+@dataclass(frozen=True)
+class CoopmatTile:
+    """The constants of `matmul_coopmat.slang`."""
+
+    rows: int
+    tokens: int
+    subgroups: int
+
+    def plan(self, step: Step, input: Input, operand: Operand) -> Plan:
+        capabilities = step.workspace.capabilities
+        assert capabilities.coopmat is not None
+        constants: dict[str, Constant] = {
+            "THREADS": self.subgroups * capabilities.subgroup_size,
+            "MATRIX_M": capabilities.coopmat.m,
+            "MATRIX_N": capabilities.coopmat.n,
+            "MATRIX_K": capabilities.coopmat.k,
+            "TILE_ROWS": self.rows,
+            "TILE_TOKENS": self.tokens,
+        }
+        return Plan("matmul_coopmat", self.rows, self.tokens, input.stage_halves(step, 1, False), constants)
+
+
+@dataclass(frozen=True)
+class PortableTile:
+    """The constants of `matmul_portable.slang`."""
+
+    rows: int
+    tokens: int
+    thread_pairs: int
+    thread_tokens: int
+    step: int
+
+    def shared_memory(self, operand: Operand) -> int:
+        return self.step * operand.pieces * (self.rows + self.tokens + 1) * 16
+
+    def plan(self, step: Step, input: Input, operand: Operand) -> Plan:
+        constants: dict[str, Constant] = {
+            "THREADS": self.rows // (2 * self.thread_pairs) * self.tokens // self.thread_tokens,
+            "Operand": operand.slang_type,
+            "PIECES": operand.pieces,
+            "TILE_ROWS": self.rows,
+            "PAIRS": self.thread_pairs,
+            "TOKENS": self.thread_tokens,
+            "STEP": self.step,
+        }
+        return Plan("matmul_portable", self.rows, self.tokens, input.stage_operands(step, operand), constants)
+
+
+MatmulTile = RegisterTile | CoopmatTile | PortableTile
+
+
+@dataclass(frozen=True)
+class Matmul:
+    formats: tuple[Format, ...]
+    operand: Operand
+    rows: int
+    columns: int
+    tokens: int
+
+    def default(self, workspace: Workspace) -> MatmulTile:
+        capabilities = workspace.capabilities
+        if workspace.fragments:
+            return self._register_tile(capabilities.cores)
+        if capabilities.cpu:
+            if capabilities.coopmat:
+                return CoopmatTile(4 * capabilities.coopmat.m, 2 * capabilities.coopmat.n, 1)
+            return PortableTile(8 * capabilities.subgroup_size if capabilities.subgroup_size > 8 else 64, 16, 4, 16, 1)
+        if capabilities.coopmat:
+            return CoopmatTile(128, min(self.tokens, 64), 4)
+        tokens = min(self.tokens, 64)
+        return PortableTile(128, tokens, 2, 8, 2 if self.operand == INT8 else 1)
+
+    def _register_tile(self, cores: int) -> RegisterTile:
+        if self.tokens <= 32:
+            return RegisterTile(1, 2, 2)
+        wide = RegisterTile(2, 8, 8)
+        if self._workgroups(wide) >= 2 * cores and all(format.quantized for format in self.formats):
+            return wide
+        return RegisterTile(2, 4, 4) if self._workgroups(RegisterTile(2, 4, 4)) >= cores else RegisterTile(1, 4, 4)
+
+    def _workgroups(self, tile: MatmulTile) -> int:
+        return divide_up(self.rows, tile.rows) * divide_up(self.tokens, tile.tokens)
+
+    def candidates(self, workspace: Workspace) -> list[MatmulTile]:
+        default, tiles = self.default(workspace), list[MatmulTile]()
+        match default:
+            case RegisterTile():
+                shapes = [
+                    (2, 8, 8, 1),
+                    (2, 8, 4, 1),
+                    (2, 4, 4, 1),
+                    (2, 4, 8, 1),
+                    (2, 4, 4, 2),
+                    (1, 8, 8, 1),
+                    (1, 8, 4, 1),
+                ]
+                shapes += [(4, 4, 4, 1), (4, 4, 2, 2), (1, 4, 4, 1), (1, 2, 2, 1), (1, 2, 4, 1)]
+                tiles += [RegisterTile(*shape, direct) for shape in shapes for direct in (False, True)]
+            case CoopmatTile():
+                tiles += [
+                    CoopmatTile(64, 64, 4),
+                    CoopmatTile(128, 32, 4),
+                    CoopmatTile(128, 64, 4),
+                    CoopmatTile(64, 64, 2),
+                ]
+            case PortableTile():
+                shapes = [
+                    (128, 128, 2, 16),
+                    (128, 64, 2, 8),
+                    (128, 64, 2, 16),
+                    (128, 128, 4, 8),
+                    (64, 64, 2, 8),
+                    (64, 32, 1, 8),
+                ]
+                portable = [PortableTile(*shape, step) for shape, step in product(shapes, (1, 2, 4))]
+                tiles += [t for t in portable if t.shared_memory(self.operand) <= workspace.capabilities.shared_memory]
+        return [tile for tile in tiles if self.tokens // 8 <= tile.tokens <= self.tokens]
+
+
+def matmul(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list[Dispatch]:
+    operand, tokens = operand_for(matrix, step.workspace.capabilities), input.rows.count
+    problem = Matmul(tuple(part.format for part in matrix.parts), operand, matrix.rows, matrix.columns, tokens)
+    plan = step.tile(input.layer, problem).plan(step, input, operand)
+    constants = {"COLUMNS": matrix.columns, "Epilogue": epilogue.slang_type, **plan.constants}
+    return [
+        Dispatch(
+            kernel(plan.shader, Weights=part.format.name, ROWS=part.rows, **constants),
+            (divide_up(tokens, plan.tokens), divide_up(part.rows, plan.rows)),  # neighbours share weights, through L2
+            (step.batch, *plan.staged, part.buffer, part.first, *epilogue.arguments),
+        )
+        for part in matrix.parts
+    ]

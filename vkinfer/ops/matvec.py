@@ -1,0 +1,95 @@
+"""One token through a linear layer."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+
+from vkinfer.gpu.commands import Dispatch
+from vkinfer.gpu.kernel import kernel
+from vkinfer.ops.arithmetic import divide_up, power_of_two_from
+from vkinfer.ops.epilogues import Epilogue
+from vkinfer.ops.formats import Format
+from vkinfer.ops.staging import Input, operand_for
+from vkinfer.ops.step import Step
+from vkinfer.ops.weights import Matrix
+from vkinfer.ops.workspace import Workspace
+
+_CPU_LOOP_BUDGET = 4096  # lavapipe silently ends a thread's loops after 65,535 iterations in all
+
+
+@dataclass(frozen=True)
+class MatvecTile:
+    """The constants of `matvec.slang`."""
+
+    threads: int
+    team: int
+    pairs: int
+    depth: int
+    workgroups_per_core: int = 1
+    fused: bool = True
+    """Whether each workgroup stages the input itself, where it fits in shared memory."""
+
+
+@dataclass(frozen=True)
+class Matvec:
+    formats: tuple[Format, ...]
+    rows: int
+    groups: int
+
+    def default(self, workspace: Workspace) -> MatvecTile:
+        capabilities = workspace.capabilities
+        if capabilities.cpu:
+            # A CPU's "threads" are vector lanes, and load one by one: whole rows for each, which share the input's loads.
+            threads = max(8, capabilities.subgroup_size)
+            rounds = divide_up(self.rows * self.groups, threads * 8 * capabilities.cores)
+            return MatvecTile(threads, 1, 4, 1, divide_up(rounds, _CPU_LOOP_BUDGET), fused=False)
+        team = min(32, power_of_two_from(self.groups))
+        sets_per_core = divide_up(self.rows, 2 * capabilities.cores)
+        threads = min(1024 if sets_per_core > 16 else 512, capabilities.max_threads)
+        bits = max(format.bits for format in self.formats)
+        depth = max(1, min(divide_up(self.groups, team), 4, 32768 // threads // 2 // (bits + 4)))
+        return MatvecTile(threads, team, 1, depth)
+
+    def candidates(self, workspace: Workspace) -> list[MatvecTile]:
+        default = self.default(workspace)
+        if workspace.capabilities.cpu:
+            return [replace(default, pairs=pairs, fused=fused) for pairs, fused in product((2, 4, 8), (True, False))]
+        shapes = [(1024, 1), (512, 1), (512, 2), (256, 2), (256, 4)]
+        return [
+            MatvecTile(threads, team, 1, depth, per_core)
+            for (threads, per_core), team, depth in product(shapes, (16, 32, 64), (1, 2, 4))
+            if threads <= workspace.capabilities.max_threads and team * depth < 2 * self.groups
+        ]
+
+
+def matvec(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list[Dispatch]:
+    capabilities = step.workspace.capabilities
+    tile = step.tile(input.layer, Matvec(tuple(part.format for part in matrix.parts), matrix.rows, input.groups))
+    operand = operand_for(matrix, capabilities)
+    shared_pieces = input.groups * operand.pieces
+    reductions = 4 + 8 * (tile.team > capabilities.subgroup_size) + 4 * (capabilities.subgroup_size == 1)
+    if tile.fused and 16 * shared_pieces + reductions * tile.threads <= capabilities.shared_memory:
+        staged = input.arguments  # not read
+    else:
+        shared_pieces, staged = 0, input.stage_operands(step, operand)
+
+    dispatches = []
+    for part in matrix.parts:  # they run side by side, each on its share of the cores
+        share = round(capabilities.cores * tile.workgroups_per_core * part.buffer.size / matrix.bytes)
+        workgroups = min(max(share, 1), divide_up(part.rows, 2 * tile.pairs))
+        variant = kernel(
+            "matvec",
+            **input.constants,
+            Weights=part.format.name,
+            Operand=operand.slang_type,
+            Epilogue=epilogue.slang_type,
+            ROWS=part.rows,
+            THREADS=tile.threads,
+            WORKGROUPS=workgroups,
+            TEAM=tile.team,
+            PAIRS=tile.pairs,
+            DEPTH=tile.depth,
+            SHARED_PIECES=shared_pieces,
+        )
+        arguments = (*input.arguments, *staged, part.buffer, part.first, *epilogue.arguments)
+        dispatches.append(Dispatch(variant, (workgroups,), arguments))
+    return dispatches

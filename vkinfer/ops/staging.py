@@ -1,0 +1,78 @@
+"""A linear layer's input, and the stages that put it into the form that a multiplying kernel reads."""
+
+from dataclasses import dataclass
+
+from vkinfer.gpu.capabilities import Capabilities
+from vkinfer.gpu.commands import Dispatch, Out
+from vkinfer.gpu.kernel import Constant, kernel
+from vkinfer.gpu.memory import Buffer
+from vkinfer.ops.arithmetic import round_up
+from vkinfer.ops.formats import GROUP
+from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.weights import Matrix
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalization."""
+
+    weights: Buffer
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A type of `operands.slang`."""
+
+    slang_type: str
+    pieces: int
+
+
+INT8, FLOAT = Operand("Int8Operand", 3), Operand("FloatOperand", 8)
+
+
+def operand_for(matrix: Matrix, capabilities: Capabilities) -> Operand:
+    return INT8 if capabilities.int_dot and all(part.format.quantized for part in matrix.parts) else FLOAT
+
+
+@dataclass(frozen=True)
+class Input:
+    """`Input` of `activations.slang`."""
+
+    layer: str
+    rows: Rows
+    norm: Norm | None
+
+    @property
+    def groups(self) -> int:
+        return self.rows.stride // GROUP
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        epsilon = self.norm.epsilon if self.norm else 0.0
+        return {"COLUMNS": self.rows.columns, "NORMALIZE": self.norm is not None, "EPSILON": epsilon}
+
+    @property
+    def arguments(self) -> tuple[Buffer, Buffer]:
+        return self.rows.buffer, self.norm.weights if self.norm else self.rows.buffer
+
+    def stage_operands(self, step: Step, operand: Operand) -> tuple[Buffer, Buffer]:
+        """Returns the staged rows and their factors."""
+        size = self.rows.count * self.groups * operand.pieces * 16
+        return self._stage(step, "stage_operands", size, Operand=operand.slang_type)
+
+    def stage_halves(self, step: Step, tile_tokens: int, fragment_order: bool) -> tuple[Buffer, Buffer]:
+        """Returns the staged rows, with room for whole tiles of tokens, and their factors."""
+        size = round_up(self.rows.count, tile_tokens) * round_up(self.rows.columns, 128) * 2
+        return self._stage(step, "stage_halves", size, FRAGMENT_ORDER=fragment_order)
+
+    def _stage(self, step: Step, shader: str, size: int, **constants: Constant) -> tuple[Buffer, Buffer]:
+        staged, factors = step.workspace.scratch("staged", size), step.workspace.scratch("factors", self.rows.count * 4)
+        threads = 64 if step.workspace.capabilities.cpu else step.threads(256 if self.rows.columns <= 8192 else 512)
+        dispatch = Dispatch(
+            kernel(shader, THREADS=threads, **self.constants, **constants),
+            (self.rows.count,),
+            (step.batch, *self.arguments, Out(staged), Out(factors)),
+        )
+        step.add(f"{self.layer} input", dispatch, bytes=self.rows.buffer.size + size)
+        return staged, factors
