@@ -1,0 +1,57 @@
+"""The command line: a file for each command, which imports the engine only when it runs, so `--help` is instant."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from vkinfer.cli.bars import bars
+from vkinfer.cli.bench import bench
+from vkinfer.cli.terminal import say, use_utf8, write
+from vkinfer.errors import VkinferError, VkinferWarning
+
+VERSION = "0.1.0"  # as in pyproject.toml; a checkout that was never installed has no metadata to ask
+
+# Without rich's markup, help and usage errors are plain text, whatever brackets an argument has.
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (bench,):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        write(f"vkinfer {VERSION}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _vkinfer(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Run GGUF language models on any Vulkan GPU."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exits with 0, or 1 for an error that the user can mend, 2 for bad usage and 130 for Ctrl-C."""
+    use_utf8()
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", VkinferWarning)
+        warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+        try:
+            sys.exit(app(arguments, prog_name="vkinfer", windows_expand_args=False))
+        except VkinferError as error:
+            say(f"Error: {error}")
+        except OSError as error:
+            say(f"Error: {error.filename or 'input or output failed'}: {error.strerror or error}.")
+        finally:
+            bars.close()
+    sys.exit(1)

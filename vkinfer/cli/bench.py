@@ -1,0 +1,70 @@
+"""`vkinfer bench`: llama-bench's tests, with its flags."""
+
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vkinfer.cli.bars import bars
+from vkinfer.cli.bench_report import Output, Result, label, report
+from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, OptionalModel, load_model
+from vkinfer.cli.terminal import write
+from vkinfer.errors import VkinferError
+
+if TYPE_CHECKING:
+    from vkinfer.engine.bench import Test
+    from vkinfer.engine.model import Model
+
+
+def bench(
+    model: OptionalModel = None,
+    n_prompt: Annotated[str, typer.Option("--n-prompt", "-p", metavar="N,...", help="Prompt tokens; 0 skips.")] = "512",
+    n_gen: Annotated[str, typer.Option("--n-gen", "-n", metavar="N,...", help="Generated tokens; 0 skips.")] = "128",
+    n_depth: Annotated[
+        str, typer.Option("--n-depth", "-d", metavar="N,...", help="Tokens already in the context.")
+    ] = "0",
+    repetitions: Annotated[int, typer.Option("--repetitions", "-r", metavar="N", min=1, help="Timed runs a test.")] = 5,
+    output: Annotated[Output, typer.Option("--output", "-o", help="How to print the results.")] = Output.TABLE,
+    profile: Annotated[bool, typer.Option("--profile", help="Also show where a step's time goes.")] = False,
+    ctx: CtxOption = None,
+    kv_type: KvTypeOption = KvType.F16,
+    device: DeviceOption = None,
+) -> None:
+    """Measure how fast a model reads a prompt and generates."""
+    from vkinfer.engine.bench import Test
+
+    sizes = [(n, 0) for n in _counts(n_prompt, "-p") if n] + [(0, n) for n in _counts(n_gen, "-n") if n]
+    tests = [Test(prompt, generated, depth) for depth in _counts(n_depth, "-d") for prompt, generated in sizes]
+    if not tests:
+        raise VkinferError("There is nothing to measure. Give -p or -n a number above 0.")
+    needed = max(test.context for test in tests)
+    if ctx and ctx < needed:
+        raise VkinferError(f"These tests need a context of {needed} tokens, not {ctx}. Raise --ctx, or leave it out.")
+
+    with load_model(model, ctx or needed, device, kv_type) as loaded:
+        results = [_measure(loaded, test, repetitions, profile) for test in tests]
+        setting = {
+            "model": model or "default",
+            "device": loaded.runner.device.description.name,
+            "kv_type": kv_type.value,
+        }
+    write(report(results, setting, output))
+
+
+def _counts(text: str, flag: str) -> list[int]:
+    if not re.fullmatch(r" *\d{1,9} *(, *\d{1,9} *)*", text):
+        raise VkinferError(f"{flag} takes numbers of tokens with commas between them, such as 0,512, not {text!r}.")
+    return [int(count) for count in text.split(",")]
+
+
+def _measure(model: "Model", test: "Test", repetitions: int, profiled: bool) -> Result:
+    from vkinfer.engine.bench import tokens_per_second
+    from vkinfer.engine.trial import profile
+
+    task, runs, speeds = f"Timing {label(test)}", 1 + repetitions, []
+    for run in range(runs):
+        bars(task, run, runs)
+        speeds.append(tokens_per_second(model, test))
+    bars(task, runs, runs)
+    kernels = profile(model, test.prompt or 1, test.depth + test.generated // 2) if profiled else []
+    return Result(test, speeds[1:], kernels)  # the first run compiles, and warms the GPU up

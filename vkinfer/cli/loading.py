@@ -1,0 +1,57 @@
+"""The arguments of every command that loads a model, and the loading itself."""
+
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vkinfer.cli.bars import bars
+from vkinfer.cli.inputs import read_text
+from vkinfer.errors import VkinferError
+
+if TYPE_CHECKING:
+    from vkinfer.engine.model import Model
+    from vkinfer.files.gguf import GgufFile
+
+
+class KvType(StrEnum):
+    F16 = auto()
+    BF16 = auto()
+    Q8_0 = auto()
+    Q4_0 = auto()
+
+
+_NAMES = "A GGUF file, a Hub repository (owner/name or owner/name:Q4_K_M) or a catalog name."
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_NAMES)]
+OptionalModel = Annotated[str | None, typer.Argument(metavar="MODEL", help=f"{_NAMES} Left out, it is SmolLM2-135M.")]
+CtxOption = Annotated[
+    int | None, typer.Option("--ctx", "-c", metavar="N", min=1, help="How many tokens the context holds.")
+]
+KvTypeOption = Annotated[KvType, typer.Option(case_sensitive=False, help="The format of the KV cache.")]
+DeviceOption = Annotated[
+    str | None, typer.Option(metavar="INDEX|NAME", help="One of `vkinfer devices`, by its index or part of its name.")
+]
+TemplateOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A Jinja chat template to use in place of the model's.")
+]
+
+
+def open_file(name: str | None) -> "GgufFile":
+    from vkinfer.files.gguf import read_gguf
+    from vkinfer.files.hub import resolve
+
+    return read_gguf(resolve(name, bars))
+
+
+def load_model(
+    name: str | None, ctx: int | None, device: str | None, kv_type: KvType, chat_template: Path | None = None
+) -> "Model":
+    template = read_text(chat_template) if chat_template else None
+    if template == "":
+        raise VkinferError(f"{chat_template} is empty. Give a file that holds a Jinja chat template.")
+
+    from vkinfer.engine.model import Model
+
+    return Model(open_file(name), ctx, device, kv_type.value, template, bars)

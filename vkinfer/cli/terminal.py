@@ -1,0 +1,49 @@
+"""All that commands print: results on standard output, and status on standard error."""
+
+import errno
+import io
+import os
+import re
+import sys
+
+import typer
+
+from vkinfer.cli.bars import bars
+
+# What a terminal would obey rather than show, and the surrogates that don't stand for a byte of a file's name.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udc7f\udd00-\udfff]")
+_CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)  # Windows gives the second
+
+
+def use_utf8() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+def visible(text: str) -> str:
+    """The text with its control characters spelled out, but for tabs and line feeds."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def write(text: str) -> None:
+    """To standard output, at once. A pipe or a file gets the exact text. If the reader has left, so do we."""
+    if not text:
+        return
+    if sys.stdout.isatty():
+        text = visible(text)
+        bars.make_way(mid_line=not text.endswith("\n"))
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's own last flush fails again
+        if error.errno in _CLOSED_PIPE:
+            raise typer.Exit from None
+        raise
+
+
+def say(line: str) -> None:
+    """To standard error."""
+    bars.make_way()
+    print(visible(line), file=sys.stderr, flush=True)
