@@ -1,6 +1,7 @@
 """Text from the user: arguments, files and standard input. All of it is UTF-8, whatever the locale."""
 
 import io
+import sys
 from pathlib import Path
 
 from vkinfer.errors import VkinferError
@@ -18,6 +19,10 @@ def decode(data: bytes, origin: str) -> str:
 def read_text(path: Path) -> str:
     """As in llama.cpp, the line ending that closes a file is no part of its text."""
     return decode(path.read_bytes(), str(path)).removesuffix("\n")
+
+
+def read_standard_input() -> str:
+    return decode(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
 
 
 def argument(text: str, flag: str) -> str:

@@ -43,7 +43,7 @@ def write(text: str) -> None:
         raise
 
 
-def say(line: str) -> None:
-    """To standard error."""
+def say(line: str, dim: bool = False) -> None:
+    """To standard error, on a line of its own."""
     bars.make_way()
-    print(visible(line), file=sys.stderr, flush=True)
+    typer.secho(visible(line), file=sys.stderr, dim=dim or None)

@@ -1,0 +1,77 @@
+"""`vkinfer info`: what is in a model's file. It needs no GPU, and also describes files that vkinfer can't run."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from vkinfer.cli.loading import OptionalModel, open_file
+from vkinfer.cli.tables import byte_size, plain_table
+from vkinfer.cli.terminal import visible, write
+from vkinfer.errors import VkinferError
+
+if TYPE_CHECKING:
+    from vkinfer.files.gguf import GgufFile
+
+Facts = Iterator[tuple[str, str]]
+
+# By their keys, in which {} is the architecture.
+_SETTINGS = {
+    "general.name": "name",
+    "general.architecture": "architecture",
+    "{}.block_count": "layers",
+    "{}.embedding_length": "width",
+    "{}.feed_forward_length": "feed-forward width",
+    "{}.attention.head_count": "heads",
+    "{}.attention.head_count_kv": "KV heads",
+    "{}.attention.key_length": "head size",
+    "{}.attention.sliding_window": "sliding window",
+    "{}.expert_count": "experts",
+    "{}.context_length": "trained context",
+    "tokenizer.ggml.model": "tokenizer",
+    "tokenizer.ggml.pre": "pre-tokenizer",
+}
+
+
+def info(model: OptionalModel = None) -> None:
+    """Show what is in a model's file."""
+    file = open_file(model)
+    facts = [("file", f"{file.path} ({byte_size(file.size)})"), *_settings(file), *_weights(file), *_verdict(file)]
+    write(plain_table([[name, visible(value).replace("\n", " ")] for name, value in facts], "<<"))
+
+
+def _settings(file: "GgufFile") -> Facts:
+    values = dict(file.metadata.items())
+    for pattern, name in _SETTINGS.items():
+        if (key := pattern.format(values.get("general.architecture"))) in values:
+            yield name, str(values[key])
+    if isinstance(tokens := values.get("tokenizer.ggml.tokens"), list):
+        yield "vocabulary", f"{len(tokens):,} tokens"
+    yield "chat template", "yes" if file.metadata.string("tokenizer.chat_template", "") else "no"
+
+
+def _weights(file: "GgufFile") -> Facts:
+    tensors = file.tensors.values()
+    if not tensors:
+        return
+    sizes, counts = Counter[str](), Counter(tensor.type.name for tensor in tensors)
+    for tensor in tensors:
+        sizes[tensor.type.name] += tensor.data.size
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+    yield "parameters", f"{parameters:,} at {8 * sizes.total() / parameters:.2f} bits each"
+    for type, size in sizes.most_common():
+        yield f"  {type}", f"{byte_size(size)} in {counts[type]} tensor{'s' * (counts[type] > 1)}"
+
+
+def _verdict(file: "GgufFile") -> Facts:
+    try:
+        from vkinfer.engine.machine import kv_bytes_per_token  # a machine with no Vulkan loader is refused here
+        from vkinfer.text.tokenizer import Tokenizer
+
+        sizes = kv_bytes_per_token(file)
+        Tokenizer(file.metadata)
+    except VkinferError as error:
+        yield "can be run", f"no. {error}"
+    else:
+        yield "KV cache a token", ", ".join(f"{byte_size(size)} in {type}" for type, size in sizes.items())
+        yield "can be run", "yes"

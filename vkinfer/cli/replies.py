@@ -1,0 +1,85 @@
+"""What `run` and `chat` share: the options that shape a reply, and showing one as it comes."""
+
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from vkinfer.cli.inputs import argument
+from vkinfer.cli.terminal import say, write
+from vkinfer.errors import VkinferError
+
+if TYPE_CHECKING:
+    from vkinfer.engine.model import Model, Piece
+
+SystemOption = Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")]
+MaxTokensOption = Annotated[
+    int | None, typer.Option("--max-tokens", "-n", metavar="N", min=0, help="The most tokens in a reply.")
+]
+StopOption = Annotated[
+    list[str] | None, typer.Option(metavar="TEXT", help="End a reply just before this text. May be repeated.")
+]
+SeedOption = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same reply.")]
+TempOption = Annotated[float | None, typer.Option(metavar="T", help="Temperature; 0 is greedy.  [default: 0.8]")]
+TopKOption = Annotated[
+    int | None, typer.Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.  [default: 40]")
+]
+TopPOption = Annotated[
+    float | None, typer.Option(metavar="P", help="Keep the likeliest tokens that add up to P.  [default: 0.95]")
+]
+MinPOption = Annotated[
+    float | None, typer.Option(metavar="P", help="Keep tokens at least P times as likely as the best.  [default: 0.05]")
+]
+RepeatPenaltyOption = Annotated[
+    float | None, typer.Option(metavar="R", help="Above 1, recent tokens become less likely.  [default: 1.0]")
+]
+
+
+def reply_options(max_tokens: int | None, stop: list[str] | None, **sampling: Any) -> dict[str, Any]:
+    """Keywords for `Model.generate` and `Model.chat`, checked now so that a mistake doesn't cost a model's loading."""
+    from vkinfer.ops.sample import Sampling
+
+    given = {name: value for name, value in sampling.items() if value is not None}
+    Sampling(**given)
+    if stop and "" in stop:
+        raise VkinferError("--stop is empty, which would end every reply at once. Remove it.")
+    return {"max_tokens": max_tokens, "stop": [argument(text, "--stop") for text in stop or []], **given}
+
+
+@dataclass
+class Reply:
+    """Keeps what has been shown, so that a reply that Ctrl-C cuts short is still known."""
+
+    model: "Model"
+    prompt_length: int
+    pieces: list["Piece"] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+    def show(self, stream: Iterable["Piece"], close_line: bool) -> None:
+        """The text goes to standard output, and the figures after it to standard error if that is a terminal."""
+        start = first = last = time.perf_counter()
+        try:
+            for piece in stream:
+                last = time.perf_counter()
+                first = first if self.pieces else last
+                self.pieces.append(piece)
+                write(piece.text)
+        finally:
+            if close_line and self.text and not self.text.endswith("\n"):
+                write("\n")
+        if not self.pieces:
+            return
+
+        count, ctx = len(self.pieces), self.model.ctx
+        used = self.prompt_length + count
+        if used == ctx and self.pieces[-1].token not in self.model.tokenizer.stop_tokens:
+            say(f"The reply was cut short, because the context of {ctx} tokens is full. Raise --ctx.")
+        if sys.stderr.isatty():
+            speed = f", {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
+            say(f"[first token in {first - start:.2f} s{speed}, {count} generated, context {used}/{ctx}]", dim=True)

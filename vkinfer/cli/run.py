@@ -1,0 +1,74 @@
+"""`vkinfer run`: one prompt in, one reply out."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vkinfer.cli import replies
+from vkinfer.cli.inputs import argument, read_standard_input, read_text
+from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, OptionalModel, TemplateOption, load_model
+from vkinfer.errors import VkinferError
+
+
+def run(
+    model: OptionalModel = None,
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="The prompt.")] = None,
+    file: Annotated[Path | None, typer.Option("--file", "-f", metavar="PATH", help="A file with the prompt.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    system: replies.SystemOption = None,
+    max_tokens: replies.MaxTokensOption = None,
+    stop: replies.StopOption = None,
+    seed: replies.SeedOption = None,
+    temp: replies.TempOption = None,
+    top_k: replies.TopKOption = None,
+    top_p: replies.TopPOption = None,
+    min_p: replies.MinPOption = None,
+    repeat_penalty: replies.RepeatPenaltyOption = None,
+    chat_template: TemplateOption = None,
+    ctx: CtxOption = None,
+    kv_type: KvTypeOption = KvType.F16,
+    device: DeviceOption = None,
+) -> None:
+    """Answer one prompt, from -p, -f or standard input."""
+    if raw and (system or chat_template):
+        raise VkinferError("--raw uses no chat template, so it can't go with --system or --chat-template. Remove one.")
+    options = replies.reply_options(
+        max_tokens,
+        stop,
+        temperature=temp,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repeat_penalty=repeat_penalty,
+        seed=seed,
+    )
+    text = _read_prompt(prompt, file)
+    messages = [{"role": "system", "content": argument(system, "--system")}] if system else []
+    messages.append({"role": "user", "content": text})
+
+    with load_model(model, ctx, device, kv_type, chat_template) as loaded:
+        if raw or loaded.template is None:
+            if system:
+                raise VkinferError("This model has no chat template to put --system in. Give it --chat-template.")
+            tokens = loaded.tokenizer.encode_prompt(text)
+            stream = loaded.generate(tokens, **options)
+        else:
+            tokens = loaded.chat_tokens(messages)
+            stream = loaded.chat(messages, **options)
+        replies.Reply(loaded, len(tokens)).show(stream, close_line=sys.stdout.isatty())
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str:
+    if prompt is not None and file is not None:
+        raise VkinferError("There are two prompts. Give either -p or -f.")
+    if prompt is not None:
+        text = argument(prompt, "--prompt")
+    elif file is not None:
+        text = read_text(file)
+    else:
+        text = "" if sys.stdin.isatty() else read_standard_input()
+    if not text:
+        raise VkinferError("The prompt is empty. Give one with -p TEXT, with -f FILE or on standard input.")
+    return text

@@ -1,0 +1,40 @@
+"""`vkinfer tune`: finding the fastest tiles for a model on this device."""
+
+from typing import TYPE_CHECKING
+
+from vkinfer.cli.bars import bars
+from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, ModelArgument, open_file
+from vkinfer.cli.terminal import say, write
+from vkinfer.errors import VkinferError
+
+if TYPE_CHECKING:
+    from vkinfer.engine.tune import Outcome
+
+# Rows are printed as they come, so the widths are fixed.
+_ROW = "{:<12}  {:<24}  {:>9}  {:>9}  {:>9}  {}\n"
+
+
+def tune(
+    model: ModelArgument, ctx: CtxOption = None, kv_type: KvTypeOption = KvType.F16, device: DeviceOption = None
+) -> None:
+    """Find and keep the fastest tiles for a model."""
+    from vkinfer.engine import tune as tuning
+    from vkinfer.engine.model import Model
+
+    least = 1 + min(count + depth for count, depth in tuning.STEPS)
+    if ctx and ctx < least:
+        raise VkinferError(f"Tuning needs a context of at least {least} tokens, not {ctx}. Raise --ctx.")
+    file = open_file(model)
+    trained = file.metadata.integer(f"{file.metadata.string('general.architecture')}.context_length", tuning.CONTEXT)
+    with Model(file, ctx or max(least, min(tuning.CONTEXT, trained)), device, kv_type.value, progress=bars) as loaded:
+        write(_ROW.format("step", "layer", "ms before", "ms after", "wrong", "tile"))
+        for outcome in tuning.tune(loaded):
+            write(_row(outcome))
+        say(f"These tiles will be used from now on with {loaded.runner.device.description.name}.")
+
+
+def _row(outcome: "Outcome") -> str:
+    before, after = next(iter(outcome.seconds.values())), outcome.seconds[outcome.winner]
+    step = f"{outcome.tokens} @ d{outcome.depth}"
+    wrong = f"{len(outcome.wrong)} of {len(outcome.wrong) + len(outcome.seconds)}"
+    return _ROW.format(step, outcome.layer, f"{before * 1e3:.3f}", f"{after * 1e3:.3f}", wrong, outcome.winner)

@@ -1,0 +1,64 @@
+"""Perplexity by llama-perplexity's method, so that the two programs' figures can be compared.
+
+The text is cut into chunks as long as the context, and each is read from an empty one. Only the second half of a
+chunk is scored, because the first has too little before it.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.engine.model import Model
+from vkinfer.errors import VkinferError
+from vkinfer.progress import Progress, silent
+
+LEAST_CONTEXT = 5  # a shorter chunk scores one token at most, which gives no standard error
+_ROWS_A_STEP = 512
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    value: float
+    standard_error: float
+    chunks: int
+    scored_tokens: int
+
+
+def measure_perplexity(
+    model: Model, text: str, most_chunks: int | None = None, progress: Progress = silent
+) -> Perplexity:
+    tokenizer, size = model.tokenizer, model.ctx
+    assert size >= LEAST_CONTEXT
+    bos = [tokenizer.bos] if tokenizer.add_bos and tokenizer.bos is not None else []
+    tokens = bos + tokenizer.encode(text)
+    starts = range(0, len(tokens) - size + 1, size)[:most_chunks]
+    if not starts:
+        raise VkinferError(f"The text has {len(tokens)} tokens, and a chunk takes {size}. Give more text, or lower -c.")
+    if max(tokens) >= (vocabulary := model.runner.network.vocabulary):
+        raise VkinferError(f"The token id {max(tokens)} is outside the model's vocabulary of {vocabulary}.")
+
+    losses: list[float] = []
+    for done, start in enumerate(starts):
+        progress("Scoring the text", done, len(starts))
+        losses += _chunk_losses(model, bos + tokens[start + len(bos) : start + size])  # BOS replaces the first token
+    progress("Scoring the text", len(starts), len(starts))
+
+    with np.errstate(over="ignore"):
+        value = float(np.exp(np.mean(losses)))
+    return Perplexity(value, value * float(np.std(losses, ddof=1)) / math.sqrt(len(losses)), len(starts), len(losses))
+
+
+def _chunk_losses(model: Model, chunk: list[int]) -> list[float]:
+    """The logits at each position of the second half, but for the last, are scored on the token that follows."""
+    model.take_context()
+    rows = (row for step in model.runner.logits(chunk, _ROWS_A_STEP) for row in step)
+    scored = range(len(chunk) // 2, len(chunk) - 1)
+    return [_loss(row, chunk[position + 1]) for position, row in enumerate(rows) if position in scored]
+
+
+def _loss(logits: NDArray[np.float32], token: int) -> float:
+    """The negative logarithm of the token's probability."""
+    shifted = logits - logits.max()
+    return math.log(np.exp(shifted).sum(dtype=np.float64)) - float(shifted[token])
