@@ -55,6 +55,15 @@ def test_reads_what_llama_cpp_converted(name):
     assert_agrees_with_the_gguf_library(shared_file(f"architectures/{name}.gguf"))
 
 
+@given(st.lists(st.binary(max_size=6) | st.text(max_size=300).map(str.encode), max_size=6))
+@settings(deadline=None)
+def test_each_string_of_a_list_decodes_on_its_own_whatever_its_bytes(tmp_path_factory, strings):
+    strings_key = u64(1) + b"k" + u32(gguf.GGUFValueType.ARRAY) + u32(gguf.GGUFValueType.STRING) + u64(len(strings))
+    path = tmp_path_factory.mktemp("strings") / "model.gguf"
+    path.write_bytes(b"GGUF" + u32(3) + u64(0) + u64(1) + strings_key + b"".join(u64(len(s)) + s for s in strings))
+    assert read_gguf(path).metadata.strings("k") == [string.decode(errors="replace") for string in strings]
+
+
 @pytest.mark.parametrize("alignment", [8, 32, 4096])
 def test_reads_every_value_type_at_any_alignment_under_any_name(tmp_path, alignment):
     def customize(writer):

@@ -10,8 +10,10 @@ a u32, its length as a u64, and the elements.
 """
 
 import struct
+from array import array
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from mmap import mmap
 from pathlib import Path
 from typing import Any
@@ -150,18 +152,24 @@ class _Cursor:
     def strings(self, length: int) -> Deferred:
         """Steps over the strings undecoded. Most of a header's time goes here, so bounds are checked only once."""
         content, end = self.content, self.position
+        starts = array("q")
         try:
             for _ in range(length):
+                starts.append(end)
                 end += 8 + _read_length(content, end)[0]
         except (struct.error, OverflowError):
             end += 8  # the length that could not be read, which `take` now reports
-        return partial(_decode_strings, self.take(end - self.position))
+        offsets = np.frombuffer(starts, np.int64) - self.position
+        return partial(_decode_strings, self.take(end - self.position), offsets)
 
 
-def _decode_strings(packed: bytes) -> list[str]:
-    strings, end = [], 0
-    while end < len(packed):
-        start = end + 8
-        end = start + _read_length(packed, end)[0]
-        strings.append(packed[start:end].decode(errors="replace"))
-    return strings
+def _decode_strings(packed: bytes, offsets: NDArray[np.int64]) -> list[str]:
+    """`offsets` are those of the lengths. A length's last byte is always 0, so it can stay to divide one long text."""
+    kept = np.ones(len(packed), np.bool_)
+    for byte in range(7):
+        kept[offsets + byte] = False
+    strings = np.frombuffer(packed, np.uint8)[kept].tobytes().decode(errors="replace").split("\0")[1:]
+    if len(strings) == len(offsets):
+        return strings
+    bounds = pairwise([*offsets.tolist(), len(packed)])  # some string has a 0 of its own
+    return [packed[start + 8 : end].decode(errors="replace") for start, end in bounds]
