@@ -7,16 +7,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from vkinfer.cli.bars import bars
-from vkinfer.cli.bench import bench
-from vkinfer.cli.chat import chat
-from vkinfer.cli.convert import convert
-from vkinfer.cli.devices import devices
-from vkinfer.cli.info import info
-from vkinfer.cli.perplexity import perplexity
-from vkinfer.cli.run import run
+from vkinfer.cli import bench, chat, convert, devices, info, perplexity, run, tune
+from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import say, use_utf8, write
-from vkinfer.cli.tune import tune
 from vkinfer.errors import VkinferError, VkinferWarning
 
 VERSION = "0.1.0"  # as in pyproject.toml; a checkout that was never installed has no metadata to ask
@@ -28,7 +21,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, chat, bench, perplexity, convert, info, devices, tune):
+for command in (
+    run.run,
+    chat.chat,
+    bench.bench,
+    perplexity.perplexity,
+    convert.convert,
+    info.info,
+    devices.devices,
+    tune.tune,
+):
     app.command()(command)
 
 

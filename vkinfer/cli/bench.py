@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vkinfer.cli.bars import bars
 from vkinfer.cli.bench_report import Output, Result, label, report
 from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, OptionalModel, load_model
+from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import write
 from vkinfer.errors import VkinferError
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from vkinfer.cli.bars import bars
+from vkinfer.cli.progress import bars
 from vkinfer.cli.replies import Reply
 from vkinfer.cli.terminal import say
 from vkinfer.engine.conversation import Conversation, Turn

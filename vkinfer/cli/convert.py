@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vkinfer.cli.bars import bars
+from vkinfer.cli.progress import bars
 from vkinfer.cli.tables import byte_size
 from vkinfer.cli.terminal import say
 

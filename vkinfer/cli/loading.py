@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vkinfer.cli.bars import bars
 from vkinfer.cli.inputs import read_text
+from vkinfer.cli.progress import bars
 from vkinfer.errors import VkinferError
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from vkinfer.cli.bars import bars
 from vkinfer.cli.inputs import read_text
 from vkinfer.cli.loading import DeviceOption, KvType, KvTypeOption, ModelArgument, load_model
+from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import write
 from vkinfer.errors import VkinferError
 

@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from vkinfer.cli.bars import bars
+from vkinfer.cli.progress import bars
 
 # What a terminal would obey rather than show, and the surrogates that don't stand for a byte of a file's name.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udc7f\udd00-\udfff]")

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from vkinfer.cli.bars import bars
 from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, ModelArgument, open_file
+from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import say, write
 from vkinfer.errors import VkinferError
 

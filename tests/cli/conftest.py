@@ -1,0 +1,85 @@
+import io
+import sys
+from dataclasses import dataclass
+from itertools import count
+
+import pytest
+
+from tests.scripted import END, write_scripted
+from vkinfer.cli import main
+
+
+class Stream(io.TextIOWrapper):
+    """A standard stream as the C locale makes it, which may claim to be a terminal."""
+
+    def __init__(self, content=b"", terminal=False):
+        super().__init__(io.BytesIO(content), encoding="ascii", newline="\n", write_through=True)
+        self.terminal = terminal
+
+    def isatty(self):
+        return self.terminal
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    def assert_refused(self, *words):
+        assert self.code != 0 and self.out == ""
+        assert all(word in self.err.splitlines()[-1] for word in words), self.err
+
+
+@pytest.fixture
+def vkinfer():
+    """Runs a command in this process."""
+
+    def command(*arguments, stdin=b"", terminal=False):
+        streams = {"stdin": Stream(stdin), "stdout": Stream(terminal=terminal), "stderr": Stream(terminal=terminal)}
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit:
+            for name, stream in streams.items():
+                patch.setattr(sys, name, stream)
+            main(list(map(str, arguments)))
+        return Outcome(exit.value.code, *(streams[name].buffer.getvalue().decode() for name in ("stdout", "stderr")))
+
+    return command
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    numbers = count()
+    return lambda *scripts, **options: write_scripted(tmp_path / f"model{next(numbers)}.gguf", *scripts, **options)
+
+
+@pytest.fixture
+def hello(scripted):
+    """Answers a chat with "Hello there", and continues a "?" with " raw"."""
+    return scripted([b"Hel", b"lo", b" there", END], [b"?", b" raw", END])
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """What reaches the device: the text of each prompt, and the end of it that was not in the cache."""
+    from vkinfer.engine.model import Model
+    from vkinfer.engine.runner import Runner
+
+    seen, tokenizers = [], []
+
+    def pieces(model, *arguments, original=Model.pieces, **options):
+        tokenizers.append(model.tokenizer)
+        return original(model, *arguments, **options)
+
+    def generate(runner, tokens, start, *rest, original=Runner.generate):
+        seen.append(Prompt(tokenizers[-1].decode(tokens), tokenizers[-1].decode(tokens[start:])))
+        return original(runner, tokens, start, *rest)
+
+    monkeypatch.setattr(Model, "pieces", pieces)
+    monkeypatch.setattr(Runner, "generate", generate)
+    return seen
+
+
+@dataclass
+class Prompt:
+    text: str
+    new: str

@@ -1,0 +1,51 @@
+import csv
+import json
+import statistics
+
+import pytest
+
+
+def test_json_has_an_object_for_each_test(vkinfer, hello, prompts):
+    outcome = vkinfer("bench", hello, "-p", "0,4,8", "-n", 3, "-d", "0,5", "-r", 2, "-o", "json")
+    tests = json.loads(outcome.out)
+    sizes = [(test["n_prompt"], test["n_gen"], test["n_depth"]) for test in tests]
+    assert sizes == [(4, 0, 0), (8, 0, 0), (0, 3, 0), (4, 0, 5), (8, 0, 5), (0, 3, 5)]
+    for test in tests:
+        assert len(test["samples_ts"]) == 2 and "profile" not in test
+        assert test["avg_ts"] == pytest.approx(statistics.mean(test["samples_ts"]))
+        assert test["stddev_ts"] == pytest.approx(statistics.stdev(test["samples_ts"]))
+
+
+def test_the_warm_up_is_not_reported(vkinfer, hello, monkeypatch):
+    speeds = iter([1.0, 10.0, 20.0, 30.0])
+    monkeypatch.setattr("vkinfer.engine.bench.tokens_per_second", lambda model, test: next(speeds))
+    heading, rule, row = vkinfer("bench", hello, "-p", 0, "-d", 7, "-r", 3, "-o", "md").out.splitlines()
+    assert row.endswith("| tg128 @ d7 | 20.00 ± 10.00 |")
+    assert heading.count("|") == rule.count("|") == row.count("|")
+
+
+def test_a_profile_comes_in_every_format(vkinfer, hello):
+    def profiled(output):
+        return vkinfer("bench", hello, "-p", 0, "-n", 2, "-r", 1, "--profile", "-o", output).out
+
+    (test,) = json.loads(profiled("json"))
+    kernels = {kernel["kernel"] for kernel in test["profile"]}
+    assert "attention" in kernels
+    assert sum(kernel["share"] for kernel in test["profile"]) == pytest.approx(1)
+    assert {row["kernel"] for row in csv.DictReader(profiled("csv").splitlines())} == kernels
+    table = profiled("table")
+    assert all(text in table for text in (*kernels, "tg2", "GB/s", "TFLOPS"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["-p", "1,x"], "commas"),
+        (["-d", -1], "commas"),
+        (["-p", 0, "-n", 0], "nothing to measure"),
+        (["-c", 100], "context of 514"),
+        (["-r", 0], "--repetitions"),
+    ],
+)
+def test_bad_flags_are_refused(vkinfer, flags, cause):
+    vkinfer("bench", "absent.gguf", *flags).assert_refused(cause)

@@ -1,0 +1,87 @@
+"""The small commands, and the program's own flags."""
+
+import re
+import tomllib
+from dataclasses import astuple, replace
+from pathlib import Path
+
+from tests.files.samples import write_checkpoint, write_gguf
+from tests.scripted import END
+from vkinfer.cli.devices import describe
+from vkinfer.cli.loading import KvType
+from vkinfer.engine import tune
+from vkinfer.engine.machine import summarize
+from vkinfer.files.gguf import read_gguf
+from vkinfer.gpu.description import Description, Driver, Kind, Vendor
+from vkinfer.ops.formats import KV_FORMATS
+from vkinfer.ops.sample import Sampling
+
+
+def facts(outcome):
+    assert outcome.code == 0
+    return dict(re.split(r"  +", line.strip(), maxsplit=1) for line in outcome.out.splitlines())
+
+
+def test_the_version_is_the_project_s(vkinfer):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]
+    assert vkinfer("--version").out == f"vkinfer {project['version']}\n"
+
+
+def test_help_agrees_with_the_engine(vkinfer):
+    defaults = re.findall(r"\[default:\s+([\d.]+)\]", vkinfer("run", "--help").out)
+    assert tuple(map(float, defaults)) == astuple(Sampling())[:-1]
+    assert list(KvType) == list(KV_FORMATS)
+
+
+def test_the_shell_completes_commands(vkinfer, monkeypatch):
+    for name, value in {"_VKINFER_COMPLETE": "complete_bash", "COMP_WORDS": "vkinfer pe", "COMP_CWORD": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert vkinfer().out.split() == ["perplexity"]
+
+
+def test_info_describes_a_model_without_a_device(vkinfer, scripted, monkeypatch):
+    monkeypatch.setattr("vkinfer.gpu.physical.instance", None)
+    shown = facts(vkinfer("info", scripted([b"a", END], name="[red]\x1b[2J\nname")))
+    assert shown["name"] == "[red]\\x1b[2J name"
+    assert (shown["architecture"], shown["width"], shown["vocabulary"]) == ("llama", "32", "288 tokens")
+    assert shown["parameters"] == f"{2 * 288 * 32 + 7 * 32 * 32 + 3 * 32:,} at 32.00 bits each"
+    assert shown["KV cache a token"].startswith("128 B in f16")
+    assert shown["chat template"] == shown["can be run"] == "yes"
+
+
+def test_info_says_why_a_file_cannot_be_run(vkinfer, scripted, tmp_path):
+    assert "'mamba' is not supported" in facts(vkinfer("info", scripted([b"a"], architecture="mamba")))["can be run"]
+    assert "embedding_length" in facts(vkinfer("info", write_gguf(tmp_path / "partial.gguf")))["can be run"]
+
+
+def test_convert_writes_the_type_asked_for(vkinfer, tmp_path):
+    source, output = write_checkpoint(tmp_path / "checkpoint"), tmp_path / "out.gguf"
+    vkinfer("convert", source, "-o", output, "--type", "q3").assert_refused("q3", "q8_0")
+    outcome = vkinfer("convert", source, "-o", output, "--type", "q4_0")
+    assert (outcome.code, outcome.out) == (0, "")
+    assert read_gguf(output).tensors["blk.0.ffn_up.weight"].type.name == "Q4_0"
+
+
+def test_devices_marks_one_default_and_heeds_the_switches(vkinfer, monkeypatch):
+    monkeypatch.setenv("VKINFER_DISABLE", "coopmat,subgroups,int-dot,fp16,bf16")
+    monkeypatch.setenv("VKINFER_QUIRKS", "amd-windows-f16-shuffle")
+    out = vkinfer("devices").out
+    assert out.startswith("0: ") and out.count("(default)") == 1
+    assert "no optional capability" in out and "amd-windows-f16-shuffle" in out
+
+
+def test_the_default_device_is_the_best_usable_one():
+    gpu = Description("Card", Vendor.NVIDIA, Driver.NVIDIA, Kind.DISCRETE, index=1, memory=8 << 30)
+    old, best = map(describe, summarize([replace(gpu, index=0, api_version=(1, 1)), gpu]))
+    assert "unusable" in old and "default" not in old
+    assert best.startswith("1: Card (default)") and "8.0 GiB" in best and "subgroups of 32, fp16" in best
+
+
+def test_tune_prints_a_row_for_each_outcome_within_the_model_s_context(vkinfer, hello, monkeypatch):
+    def outcomes(model):
+        yield tune.Outcome(1, model.ctx, "qkv", {"old": 0.003, "best": 0.002, "slow": 0.004}, ["bad"], "best")
+
+    monkeypatch.setattr(tune, "tune", outcomes)
+    _, row = vkinfer("tune", hello).out.splitlines()
+    assert re.split(r"  +", row) == ["1 @ d256", "qkv", "3.000", "2.000", "1 of 4", "best"]
+    vkinfer("tune", hello, "-c", 8).assert_refused("--ctx")

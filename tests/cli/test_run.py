@@ -1,0 +1,113 @@
+import re
+
+import pytest
+
+from tests.scripted import END, chatml
+
+
+def test_standard_output_gets_the_reply_alone(vkinfer, hello, prompts):
+    outcome = vkinfer("run", hello, "-p", "Hi", "--system", "Be brief", "--device", 0)
+    assert (outcome.code, outcome.out, outcome.err) == (0, "Hello there", "")
+    assert prompts[0].text == chatml("Hi", system="Be brief")
+
+
+def test_a_terminal_also_gets_a_line_feed_and_the_speed(vkinfer, hello):
+    outcome = vkinfer("run", hello, "-p", "Hi", terminal=True)
+    assert outcome.out == "Hello there\n"
+    assert re.search(r"[\d.]+ tokens/s, 4 generated, context 25/256", outcome.err)
+
+
+def test_raw_skips_the_template_as_does_a_model_without_one(vkinfer, hello, scripted):
+    assert vkinfer("run", hello, "--raw", "-p", "So?").out == " raw"
+    bare = scripted([b"chat", END], [b"?", b" raw", END], template=None)
+    assert vkinfer("run", bare, "-p", "So?").out == " raw"
+    vkinfer("run", bare, "-p", "So?", "--system", "Be brief").assert_refused("no chat template")
+
+
+def test_a_broken_template_can_be_replaced(vkinfer, scripted, tmp_path, prompts):
+    model = scripted([b"ok", END], template="{% if %}")
+    vkinfer("run", model, "-p", "Hi").assert_refused("--chat-template")
+    (tmp_path / "template").write_bytes(b"\xef\xbb\xbfQ: {{ messages[0].content }}\r\nA:\r\n")
+    assert vkinfer("run", model, "-p", "Hi", "--chat-template", tmp_path / "template").out == "ok"
+    assert prompts[0].text == "Q: Hi\nA:"
+
+
+@pytest.mark.parametrize("content", ["é\nb", "é\nb\n", "\ufeffé\r\nb\r\n"])
+def test_files_and_standard_input_give_the_same_prompt(vkinfer, hello, tmp_path, prompts, content):
+    path = tmp_path / "問い.txt"
+    path.write_bytes(content.encode())
+    vkinfer("run", hello, "-f", path)
+    vkinfer("run", hello, stdin=content.encode())
+    assert [prompt.text for prompt in prompts] == [chatml("é\nb")] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "reply"),
+    [
+        (["-n", 2], "Hello"),
+        (["-n", 0], ""),
+        (["--stop", "never", "--stop", "o th"], "Hell"),
+        (["--stop", "there!"], "Hello there"),
+    ],
+)
+def test_limits_and_stop_strings(vkinfer, hello, flags, reply):
+    outcome = vkinfer("run", hello, "-p", "Hi", *flags)
+    assert (outcome.code, outcome.out) == (0, reply)
+
+
+def test_each_sampling_flag_has_its_effect(vkinfer, scripted):
+    unsure = scripted([b"z", b"z"], margin=1.0)
+
+    def reply(*flags):
+        return vkinfer("run", unsure, "-p", "z!", "-n", 12, *flags).out
+
+    assert reply("--seed", 1) == reply("--seed", 1) != reply("--seed", 2)
+    for greedy in (["--temp", 0], ["--top-k", 1], ["--top-p", 0.001], ["--min-p", 0.9], ["--repeat-penalty", 0.01]):
+        assert reply("--seed", 1, *greedy) == "z" * 12
+
+
+def test_a_full_context_is_announced(vkinfer, scripted):
+    endless = scripted([b"z", b"z"])
+    outcome = vkinfer("run", endless, "-p", "Hi", "-c", 30)
+    assert (outcome.code, outcome.out) == (0, "z" * 9)
+    assert "context of 30 tokens is full" in outcome.err
+    vkinfer("run", endless, "-p", "Hi", "-c", 20).assert_refused("21 tokens", "holds 20")
+
+
+def test_a_terminal_is_shown_escape_codes_and_markup_as_text(vkinfer, scripted):
+    reply = "\x1b]0;title\x07[bold]\r\x9b2J\tx"
+    model = scripted([reply.encode(), END])
+    assert vkinfer("run", model, "-p", "Hi", terminal=True).out == "\\x1b]0;title\\x07[bold]\\r\\x9b2J\tx\n"
+    assert vkinfer("run", model, "-p", "Hi").out == reply
+
+
+def test_a_warning_is_one_plain_line(vkinfer, hello):
+    outcome = vkinfer("run", hello, "-p", "Hi", "-c", 300, "--device", 0)
+    assert re.fullmatch(r"Warning: The model was trained on 256 tokens.*\n", outcome.err)
+
+
+@pytest.mark.parametrize(
+    ("flags", "stdin", "cause"),
+    [
+        ([], b"", "prompt is empty"),
+        ([], "Hi".encode("utf-16"), "not UTF-8"),
+        (["-p", "caf\udce9"], b"", "not UTF-8"),
+        (["-f", "absent.txt"], b"", "absent.txt: No such file"),
+        (["-p", "Hi", "-f", "absent.txt"], b"", "either -p or -f"),
+        (["--raw", "--system", "Be brief"], b"Hi", "--raw"),
+        (["--chat-template", "absent.jinja"], b"Hi", "absent.jinja"),
+        (["--temp", "nan"], b"Hi", "temperature"),
+        (["--top-p", 2], b"Hi", "top-p"),
+        (["--stop", ""], b"Hi", "--stop"),
+        (["-n", -1], b"Hi", "--max-tokens"),
+        (["-c", 0], b"Hi", "--ctx"),
+        (["--kv-type", "q3"], b"Hi", "q8_0"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_model_is_looked_for(vkinfer, flags, stdin, cause):
+    vkinfer("run", "absent.gguf", *flags, stdin=stdin).assert_refused(cause)
+
+
+def test_a_bad_model_or_device_is_refused(vkinfer, hello):
+    vkinfer("run", "\x1b[2J[red]é.gguf", "-p", "Hi").assert_refused("\\x1b[2J[red]é.gguf: no such file")
+    vkinfer("run", hello, "-p", "Hi", "--device", 99).assert_refused("99", "The devices are 0: ")
