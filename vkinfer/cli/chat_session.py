@@ -17,7 +17,8 @@ HELP = """\
 /retry        answer the last message again
 /undo         forget the last message and its reply
 /bye          leave, as Ctrl-D does
-Ctrl-C ends a reply, and Alt-Enter starts a new line. Put a space before a message that looks like a command."""
+Ctrl-C ends a reply, and Alt-Enter starts a new line.
+Put a space before a message that looks like a command."""
 
 _COMMAND = re.compile(r"/(\w+)(?:\s+(.*))?", re.DOTALL)  # so "/etc/hosts is what?" is a message
 
