@@ -35,10 +35,4 @@ public struct Matmul<Weights : IFormat, Epilogue : IEpilogue>
         if (row < ROWS)
             epilogue.finish(token, firstOutput + row, values, fetched);
     }
-
-    public void finish(uint token, uint row, float2 sums)
-    {
-        if (token < batch->count)
-            finish(token, row, sums * factors[token], fetch(token, row));
-    }
 }

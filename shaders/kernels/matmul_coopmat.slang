@@ -89,7 +89,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         {
             let token = firstToken + i / ROW_MATRICES * MATRIX_N + at / MATRIX_M;
             let row = firstRow + myRow + i % ROW_MATRICES * MATRIX_M + at % MATRIX_M;
-            arguments.finish(token, row, float2(results[mine + at], results[mine + at + 1]));
+            let pair = float2(results[mine + at], results[mine + at + 1]);
+            if (token < arguments.batch->count)
+                arguments.finish(token, row, pair * arguments.factors[token], arguments.fetch(token, row));
         }
         GroupMemoryBarrierWithGroupSync();
     }

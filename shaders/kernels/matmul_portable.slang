@@ -133,10 +133,19 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         GroupMemoryBarrierWithGroupSync();
     }
 
-    [ForceUnroll]
-    for (uint i = 0; i < TOKENS * PAIRS; i++)
+    // Unrolled, this would be most of the code and of the time to compile it. Registers can't be indexed, so they shift.
+    [loop]
+    for (uint token = firstToken + myToken; token < min(firstToken + myToken + TOKENS, count); token++)
     {
-        let row = firstRow + 2 * (i % PAIRS * ROW_THREADS + myPair);
-        arguments.finish(firstToken + myToken + i / PAIRS, row, sums[i / PAIRS][i % PAIRS]);
+        let factor = arguments.factors[token];
+        [ForceUnroll]
+        for (uint pair = 0; pair < PAIRS; pair++)
+        {
+            let row = firstRow + 2 * (pair * ROW_THREADS + myPair);
+            arguments.finish(token, row, sums[0][pair] * factor, arguments.fetch(token, row));
+        }
+        [ForceUnroll]
+        for (uint t = 1; t < TOKENS; t++)
+            sums[t - 1] = sums[t];
     }
 }

@@ -19,8 +19,6 @@ class Kernel:
 
     path: Path
     constants: tuple[tuple[str, Constant], ...]
-    folders: tuple[Path, ...] = ()
-    """Searched for modules before the project's own."""
 
     def definitions(self) -> str:
         """The module that defines the constants. It sees the same modules as the kernel."""

@@ -15,6 +15,8 @@ from vkinfer.gpu import cache as disk
 from vkinfer.gpu.kernel import Kernel
 from vkinfer.paths import SHADERS
 
+SEARCH_PATH: tuple[Path, ...] = (SHADERS,)
+
 # SPIR-V 1.5 is what Vulkan 1.2 takes. The two warnings are about adding capabilities and link-time array sizes.
 _OPTIONS = ("-target", "spirv", "-profile", "spirv_1_5", "-O1", "-Wno-41012", "-Wno-31010")
 _SLANG_LANGUAGE, _COMPUTE_STAGE = 1, 6
@@ -26,11 +28,10 @@ _idle_sessions: queue.SimpleQueue[ctypes.c_void_p] = queue.SimpleQueue()
 def spirv(kernel: Kernel, device_constants: str) -> bytes:
     """Compile a kernel, or find it in the cache. `device_constants` defines the externs of the shared modules."""
     source, definitions = kernel.path.read_text(encoding="utf-8"), f"{kernel.definitions()}\n{device_constants}"
-    folders = (*kernel.folders, SHADERS)
-    key = "\n".join([_toolchain_digest(folders), source, definitions])
+    key = "\n".join([_toolchain_digest(SEARCH_PATH), source, definitions])
     code = disk.read("spirv", key)
     if code is None:
-        code = _compile({kernel.path.stem: source, "definitions": definitions}, folders)
+        code = _compile({kernel.path.stem: source, "definitions": definitions}, SEARCH_PATH)
         disk.write("spirv", key, code)
     return code
 

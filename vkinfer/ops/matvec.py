@@ -38,7 +38,7 @@ class Matvec:
     def default(self, workspace: Workspace) -> MatvecTile:
         capabilities = workspace.capabilities
         if capabilities.cpu:
-            # A CPU's "threads" are vector lanes, and load one by one: whole rows for each, which share the input's loads.
+            # A CPU's "threads" are vector lanes, and load one by one: each takes whole rows, which share the input.
             threads = max(8, capabilities.subgroup_size)
             rounds = divide_up(self.rows * self.groups, threads * 8 * capabilities.cores)
             return MatvecTile(threads, 1, 4, 1, divide_up(rounds, _CPU_LOOP_BUDGET), fused=False)

@@ -56,7 +56,7 @@ class Sampling:
 
 
 def sample(step: Step, logits: Rows, settings: Buffer, results: Buffer) -> None:
-    """Append a token to the sequence, make it the batch, and put it in `results` at its position modulo their number."""
+    """Append a token to the sequence, make it the batch, and leave it in `results` for the host."""
     capabilities = step.workspace.capabilities
     threads = PENALTY_WINDOW if capabilities.cpu else step.threads(256)
     peaks = step.workspace.scratch("peaks", threads * 4)

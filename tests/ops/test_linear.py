@@ -1,0 +1,151 @@
+"""Every kernel that multiplies, against NumPy in float64 on the weights that `gguf` dequantizes."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.rig import error, open_rig, random_tensor, read
+from vkinfer.ops import epilogues
+from vkinfer.ops.formats import FORMATS
+from vkinfer.ops.linear import Norm, linear
+from vkinfer.ops.matmul import CoopmatTile, PortableTile, RegisterTile
+from vkinfer.ops.matvec import MatvecTile
+
+# What each kind of arithmetic loses: f32 rounding, 11-bit operands, and activations in steps of 1/127 of a peak.
+FLOATS, HALVES, BYTES = 1e-5, 1.5e-3, 1e-2
+
+
+@dataclass
+class Path:
+    tile: object
+    tolerance: float
+    tokens: int = 1
+    rig: dict = field(default_factory=dict)
+
+
+# Small tiles in the shape that GPUs get, so that several of them are needed.
+PATHS = {
+    "matvec-float": Path(MatvecTile(64, 8, 1, 2), FLOATS, rig={"disabled": ["int-dot"]}),
+    "matvec-int8": Path(MatvecTile(64, 8, 1, 2), BYTES, rig={"needs": "int-dot"}),
+    "portable-float": Path(PortableTile(32, 16, 1, 4, 1), FLOATS, 21, {"disabled": ["int-dot"]}),
+    "portable-int8": Path(PortableTile(32, 16, 1, 4, 2), BYTES, 21, {"needs": "int-dot"}),
+    "coopmat": Path(CoopmatTile(32, 16, 2), HALVES, 21, {"needs": "coopmat"}),
+    "registers": Path(RegisterTile(1, 1, 2), HALVES, 21, {"needs": "fragments"}),
+}
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def multiply(rig, tokens, tensors, norm=False, magnitude=1.0):
+    """Returns our results and NumPy's."""
+    rng, weights = np.random.default_rng(1), np.vstack([values for _, values in tensors])
+    x = rng.normal(size=(tokens, weights.shape[1])).astype(np.float32) * np.float32(magnitude)
+    gains = rng.uniform(0.5, 1.5, weights.shape[1]).astype(np.float32)
+    count = 32 if tokens > 1 else 1
+    step, y = rig.step(count, tokens), rig.rows(np.zeros((0, len(weights))), count)
+    matrix = rig.loader.stacked(*(tensor for tensor, _ in tensors))
+    linear(step, "test", rig.rows(x, count), matrix, epilogues.store(y), Norm(rig.loader.array(gains), 0.25) if norm else None)
+    rig.run(step.stages)
+    assert np.isnan(read(y)[tokens:]).all(), "rows past the batch were written"
+    if norm:
+        x = x * gains / np.sqrt((x.astype(float) ** 2).mean(axis=1, keepdims=True) + 0.25)
+    return read(y)[:tokens], x @ weights.T
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("path", ["matvec-float", "matvec-int8", "registers"])
+def test_every_format_in_every_way_that_it_decodes(path, name):
+    path = PATHS[path]
+    with open_rig(**path.rig) as rig:
+        rig.force(path.tile)
+        ours, expected = multiply(rig, path.tokens, [random_tensor(name, 45, 768)])
+    assert error(ours, expected) < (path.tolerance if FORMATS[name].quantized else min(path.tolerance, HALVES))
+
+
+@pytest.mark.parametrize(("name", "columns"), [("Q8_0", 576), ("Q5_0", 2880), ("F16", 101), ("Q6_K", 256)])
+@pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+def test_awkward_sizes_with_a_norm(path, name, columns):
+    with open_rig(**path.rig) as rig:
+        rig.force(path.tile)
+        assert error(*multiply(rig, path.tokens, [random_tensor(name, 77, columns)], norm=True)) < path.tolerance
+
+
+@pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+def test_mixed_formats_and_activations_beyond_f16(path):
+    tensors = [random_tensor("Q4_K", 40, 512), random_tensor("Q8_0", 18, 512)]
+    with open_rig(**path.rig) as rig:
+        rig.force(path.tile)
+        for magnitude in (1e7, 1e-7):
+            assert error(*multiply(rig, path.tokens, tensors, magnitude=magnitude)) < path.tolerance
+
+
+@pytest.mark.parametrize(
+    ("tokens", "tile", "options"),
+    [
+        (1, None, {}),
+        (21, None, {}),
+        (1, MatvecTile(128, 64, 2, 1), {"needs": "int-dot"}),  # a team wider than a subgroup
+        (1, MatvecTile(64, 16, 1, 4, fused=False), {"needs": "int-dot"}),
+        (1, MatvecTile(64, 8, 1, 1), {"needs": "int-dot", "disabled": ["subgroups"]}),
+        (21, PortableTile(64, 32, 2, 8, 2), {"needs": "int-dot", "disabled": ["subgroups"]}),
+        (21, RegisterTile(2, 1, 2, 2), {"needs": "fragments"}),
+        (21, RegisterTile(1, 2, 2), {"needs": "fragments"}),
+    ],
+    ids=str,
+)
+def test_other_tiles(tokens, tile, options):
+    with open_rig(**options) as rig:
+        rig.force(tile)
+        assert error(*multiply(rig, tokens, [random_tensor("Q4_0", 301, 2304)], norm=True)) < BYTES
+
+
+def test_a_row_too_long_for_shared_memory():
+    with open_rig(disabled=["int-dot"]) as rig:
+        rig.force(MatvecTile(64, 8, 1, 2))
+        assert error(*multiply(rig, 1, [random_tensor("Q4_0", 6, 28672)], norm=True)) < FLOATS
+
+
+@pytest.mark.parametrize("path", ["matvec-float", "portable-float", "coopmat", "registers"])
+def test_epilogues(path):
+    path, rng = PATHS[path], np.random.default_rng(2)
+    (gate, gates), (up, ups) = (random_tensor("F16", 38, 64, seed) for seed in (1, 2))
+    x, residual = (rng.normal(size=(path.tokens, columns)).astype(np.float32) for columns in (64, 38))
+    bias = rng.normal(size=38).astype(np.float32)
+    with open_rig(**path.rig) as rig:
+        rig.force(path.tile)
+        step, rows = rig.step(path.tokens), rig.rows(x)
+        added, fused, gated = rig.rows(residual), rig.rows(residual), rig.rows(residual)
+        linear(step, "add", rows, rig.loader.stacked(up), epilogues.accumulate(added).after_bias(rig.loader.array(bias)))
+        linear(step, "fused", rows, rig.loader.interleaved(gate, up), epilogues.swiglu(fused))
+        linear(step, "gated", rows, rig.loader.stacked(up), epilogues.gate_by(gated))
+        rig.run(step.stages)
+        assert error(read(added), residual + x @ ups.T + bias) < path.tolerance
+        assert error(read(fused), silu(x @ gates.T) * (x @ ups.T)) < path.tolerance
+        assert error(read(gated), silu(residual) * (x @ ups.T)) < path.tolerance
+
+
+@pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+def test_nan_is_not_lost(path):
+    with open_rig(**path.rig) as rig:
+        rig.force(path.tile)
+        x, y = np.ones((path.tokens, 512), np.float32), rig.rows(np.zeros((path.tokens, 18)))
+        x[-1, 100] = np.nan
+        step = rig.step(path.tokens)
+        linear(step, "test", rig.rows(x), rig.loader.stacked(random_tensor("Q8_0", 18, 512)[0]), epilogues.store(y))
+        rig.run(step.stages)
+        assert np.isnan(read(y)[-1]).all()
+        assert np.isfinite(read(y)[:-1]).all()
+
+
+@settings(max_examples=8, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(["F16", "BF16", "Q4_1", "Q8_0"]), st.integers(2, 200), st.integers(1, 20), st.integers(1, 32))
+def test_any_size_with_the_default_tiles(name, rows, blocks, tokens):
+    columns = blocks * (32 if FORMATS[name].quantized else 27)
+    with open_rig(disabled=["int-dot"]) as rig:
+        ours, expected = multiply(rig, tokens, [random_tensor(name, rows, columns)], norm=True)
+    assert np.linalg.norm(ours - expected) < HALVES * np.linalg.norm(expected)
