@@ -105,12 +105,12 @@ public struct Int8Operand : IOperand
         let scaled = values.times(1 / max(scale, 1e-30));
         let low = round(scaled.low);
         let high = round(scaled.high);
-        let sum = reduce<Sum, 1, 2>(total(low + high), thread, neighbours);  // carries a NaN, which a code can't
+        let sum = reduce<Sum, 1, 2>(total(low + high), thread, neighbours);
         if (!active)
             return;
         group.setPair(thread % 4 / 2, thread % 2, uint2(packBytes(int4(low)), packBytes(int4(high))));
-        if (thread % 2 == 0)
-            group.setPair(2, thread % 4 / 2, asuint(float2(scale, scale * sum)));
+        if (thread % 2 == 0)  // a code can't carry a NaN, so the scale does
+            group.setPair(2, thread % 4 / 2, asuint(float2(isnan(sum) ? sum : scale, scale * sum)));
     }
 
     public float multiplyAdd(This activations, float sum)

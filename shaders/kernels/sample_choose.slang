@@ -2,7 +2,7 @@
 //
 // Nothing is sorted. Top-k, top-p and min-p each come down to a least logit, and among the tokens that reach all three,
 // the one with the largest logit / temperature + Gumbel noise is a draw from their softmax. As in llama.cpp, top-p
-// counts within the top k, and the filters come before the temperature.
+// counts within the top k, and the filters come before the temperature. Equal logits stay or go together.
 //
 // The k-th largest of the chunks' peaks is at most the k-th largest logit, so only a few chunks are read, and about k
 // tokens become candidates. Candidates arrive in any order; all that follows is integer sums and maxima, so the

@@ -44,4 +44,6 @@ def test_tensors_are_stacked_or_interleaved_across_several_buffers(monkeypatch):
         stacked, interleaved = rig.loader.stacked(a, b, c), rig.loader.interleaved(a, b)
         assert (len(stacked.parts), len(interleaved.parts)) == (6, 3)
         np.testing.assert_allclose(rows_on_device(rig, stacked), np.vstack([first, second, third]), atol=1e-6)
-        np.testing.assert_allclose(rows_on_device(rig, interleaved), np.hstack([first, second]).reshape(22, 96), atol=1e-6)
+        np.testing.assert_allclose(
+            rows_on_device(rig, interleaved), np.hstack([first, second]).reshape(22, 96), atol=1e-6
+        )

@@ -49,7 +49,14 @@ def multiply(rig, tokens, tensors, norm=False, magnitude=1.0):
     count = 32 if tokens > 1 else 1
     step, y = rig.step(count, tokens), rig.rows(np.zeros((0, len(weights))), count)
     matrix = rig.loader.stacked(*(tensor for tensor, _ in tensors))
-    linear(step, "test", rig.rows(x, count), matrix, epilogues.store(y), Norm(rig.loader.array(gains), 0.25) if norm else None)
+    linear(
+        step,
+        "test",
+        rig.rows(x, count),
+        matrix,
+        epilogues.store(y),
+        Norm(rig.loader.array(gains), 0.25) if norm else None,
+    )
     rig.run(step.stages)
     assert np.isnan(read(y)[tokens:]).all(), "rows past the batch were written"
     if norm:
@@ -120,7 +127,9 @@ def test_epilogues(path):
         rig.force(path.tile)
         step, rows = rig.step(path.tokens), rig.rows(x)
         added, fused, gated = rig.rows(residual), rig.rows(residual), rig.rows(residual)
-        linear(step, "add", rows, rig.loader.stacked(up), epilogues.accumulate(added).after_bias(rig.loader.array(bias)))
+        linear(
+            step, "add", rows, rig.loader.stacked(up), epilogues.accumulate(added).after_bias(rig.loader.array(bias))
+        )
         linear(step, "fused", rows, rig.loader.interleaved(gate, up), epilogues.swiglu(fused))
         linear(step, "gated", rows, rig.loader.stacked(up), epilogues.gate_by(gated))
         rig.run(step.stages)

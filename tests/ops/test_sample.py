@@ -123,7 +123,8 @@ def test_broken_logits_are_reported(rig, value):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -1}, {"top_p": 1.5}, {"min_p": 2}, {"repeat_penalty": 0}]
+    "bad",
+    [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -1}, {"top_p": 1.5}, {"min_p": 2}, {"repeat_penalty": 0}],
 )
 def test_settings_out_of_range_are_refused(bad):
     with pytest.raises(VkinferError, match=next(iter(bad)).replace("_", "-")):

@@ -117,10 +117,7 @@ class Attention:
                 ScalarTile(t, n, q, t // n) for t, n, q in product(sizes[:2], [*lanes, default.lanes // 4], (2, 4)) if n
             ]
         if not self.deep:
-            return [ScalarTile(t, n, 1) for t, n in product(sizes, lanes)] + [
-                ScalarTile(256, default.lanes, 4),
-                ScalarTile(1024, default.lanes, 1),
-            ]
+            return [ScalarTile(t, n, 1) for t, n in product([*sizes, 1024], lanes)]
         splits = (max(1, default.splits // 2), default.splits - 1, 2 * default.splits - 2)
         return [replace(default, threads=t, lanes=n, splits=s) for t, n, s in product(sizes, lanes, splits) if s]
 
