@@ -1,0 +1,49 @@
+"""The tiny Llama that the engine's tests share, and variations on it.
+
+`llama.npz` holds 80 token ids, and the logits that transformers computes for them in float32.
+"""
+
+from pathlib import Path
+
+import numpy as np
+from gguf import GGUFReader, GGUFWriter
+
+import vkinfer
+from tests.rig import best_device
+
+DATA = Path(__file__).parents[1] / "data"
+LLAMA = DATA / "llama.gguf"
+with np.load(DATA / "llama.npz") as _recorded:
+    TOKENS, LOGITS = _recorded["tokens"].tolist(), _recorded["logits"].astype(np.float64)
+
+CONTEXT = 96
+TOLERANCE = 1e-2
+"""On the relative error at every position. A wrong norm, bias or RoPE moves the logits by 1.5e-2 or more."""
+
+
+def load(path=LLAMA, ctx=CONTEXT, **options):
+    """The device is named, so that a CPU draws no warning."""
+    return vkinfer.load(path, ctx, best_device().index, **options)
+
+
+def ids(pieces):
+    return [piece.token for piece in pieces]
+
+
+def llama_tensors():
+    return {tensor.name: np.array(tensor.data) for tensor in GGUFReader(LLAMA).tensors}
+
+
+def write_variation(path, tensors=None, metadata=None):
+    """The tiny Llama with these arrays added or replaced, and with other values for these of its keys."""
+    writer = GGUFWriter(path, "llama")
+    for key, field in GGUFReader(LLAMA).fields.items():
+        if not key.startswith(("GGUF.", "general.")):
+            writer.add_key_value(key, (metadata or {}).get(key, field.contents()), *field.types)
+    for name, values in (llama_tensors() | (tensors or {})).items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,60 @@
+"""A real model, converted by vkinfer, against transformers' greedy tokens and llama.cpp's perplexity."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.engine.models import DATA, ids, load
+from vkinfer.engine.perplexity import measure_perplexity
+from vkinfer.files.hub import resolve
+from vkinfer.files.repository import HubUnreachableError
+
+PROSE = Path(__file__).with_name("prose.txt")
+CONTEXT = 128
+TOKENS_ON_A_CPU = 12
+
+
+@pytest.fixture(scope="module")
+def f16():
+    """It stays in the cache between runs."""
+    try:
+        return resolve("HuggingFaceTB/SmolLM2-135M-Instruct:f16")
+    except HubUnreachableError as error:
+        pytest.skip(str(error))
+
+
+def llama_cpp(name, *arguments):
+    program = shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
+    result = subprocess.run([program, *map(str, arguments)], capture_output=True, check=True)
+    return (result.stdout + result.stderr).decode(errors="replace")
+
+
+def test_greedy_tokens_are_those_of_transformers(f16):
+    *stories, answer = json.loads((DATA / "smollm2-greedy.json").read_text("utf-8"))
+    with load(f16, CONTEXT) as model:
+        length = TOKENS_ON_A_CPU if model.runner.device.capabilities.cpu else len(answer["tokens"])
+        for story in stories:
+            assert ids(model.generate(story["prompt"], length, temperature=0)) == story["tokens"][:length]
+        question = [{"role": "user", "content": "What is gravity?"}]
+        assert model.chat_tokens(question) == answer["prompt_tokens"]
+        assert ids(model.chat(question, length, temperature=0)) == answer["tokens"][:length]
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [("F16", 0.005), ("Q8_0", 0.015), ("Q4_K_M", 0.015)])
+def test_perplexity_is_that_of_llama_cpp(f16, quantization, tolerance, tmp_path):
+    path = f16
+    if quantization != "F16":
+        path = tmp_path / "quantized.gguf"
+        llama_cpp("llama-quantize", f16, path, quantization)
+    options = ("-c", CONTEXT, "-b", CONTEXT, "--chunks", 2, "--device", "none", "--no-warmup")
+    report = llama_cpp("llama-perplexity", "-m", path, "-f", PROSE, *options)
+    expected = float(re.search(r"Final estimate: PPL = ([\d.]+)", report)[1])
+    with load(path, CONTEXT) as model:
+        ours = measure_perplexity(model, PROSE.read_text("utf-8"), most_chunks=2)
+    print(f"{quantization}: {ours.value:.4f}, and {expected:.4f} in llama.cpp")
+    assert ours.chunks == 2
+    assert ours.value == pytest.approx(expected, rel=tolerance)

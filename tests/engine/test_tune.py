@@ -1,0 +1,93 @@
+"""Tuning and profiling. The steps really run, but a script says how long they take, so that no result is luck."""
+
+from dataclasses import asdict
+
+import pytest
+
+from tests.engine.models import CONTEXT, LOGITS, TOKENS, TOLERANCE, llama_tensors, load
+from tests.rig import error
+from vkinfer.engine.trial import Trial, profile
+from vkinfer.engine.tune import tune
+from vkinfer.gpu import cache
+
+DECODE = (1, 8)
+
+
+class Faulty:
+    """Marks a tile that stands for a miscompiled kernel."""
+
+
+@pytest.fixture(autouse=True)
+def own_tiles(tmp_path, monkeypatch):
+    """Winners stay out of the other tests' cache, while compiled kernels still come from it."""
+    path = cache._path
+    monkeypatch.setattr(cache, "_path", lambda kind, key: (tmp_path / "tiles") if kind == "tiles" else path(kind, key))
+
+
+def stage_a_contest(model, monkeypatch, rival_seconds=None, skipped="attention output F16"):
+    """Each problem of a decode step gets two candidates: a faulty one, which is the fastest, and a real rival.
+
+    With a faulty tile in use, the stages named `skipped` do nothing. Returns each problem's default and rival.
+    """
+    workspace, build, run = model.runner.workspace, model.runner.build, Trial.run
+    defaults = {problem: workspace.tiles[problem] for problem in Trial(model, *DECODE).build().problems}
+    rivals, candidates = {}, {}
+    for problem, default in defaults.items():
+        others = [tile for tile in problem.candidates(workspace) if tile != default] if rival_seconds else []
+        rivals[problem] = others[0] if others else default
+        candidates[problem] = [type("FaultyTile", (Faulty, type(default)), {})(**asdict(default)), rivals[problem]]
+    for kind in {type(problem) for problem in defaults}:
+        monkeypatch.setattr(kind, "candidates", lambda problem, workspace: candidates.get(problem, []))
+
+    def is_faulty():
+        return any(isinstance(tile, Faulty) for tile in workspace.tiles.values())
+
+    def faulty_build(kind):
+        step, logits = build(kind)
+        if is_faulty():
+            step.stages[:] = [stage for stage in step.stages if stage.name != skipped]
+        return step, logits
+
+    def scripted_run(trial, program, at_least=0):
+        run(trial, program)
+        changed = sum(workspace.tiles[problem] != default for problem, default in defaults.items())
+        return 0.0 if is_faulty() else (rival_seconds or 1.0) ** changed
+
+    monkeypatch.setattr(model.runner, "build", faulty_build)
+    monkeypatch.setattr(Trial, "run", scripted_run)
+    return defaults, rivals
+
+
+def test_the_fastest_right_tile_wins_and_is_kept(monkeypatch):
+    with load() as model:
+        defaults, rivals = stage_a_contest(model, monkeypatch, rival_seconds=0.5)
+        outcomes = list(tune(model, (DECODE, DECODE)))  # a problem is settled once
+    assert rivals != defaults
+    assert [outcome.winner for outcome in outcomes] == list(rivals.values())
+    assert [next(iter(outcome.seconds)) for outcome in outcomes] == list(defaults.values())
+    assert all([isinstance(tile, Faulty) for tile in outcome.wrong] == [True] for outcome in outcomes)
+
+    with load() as model:
+        assert error(model.logits(TOKENS, chunk=1), LOGITS) <= TOLERANCE
+        assert {problem: model.runner.workspace.tiles[problem] for problem in rivals} == rivals
+
+
+def test_a_gain_within_the_noise_changes_nothing(monkeypatch):
+    with load() as model:
+        defaults, _ = stage_a_contest(model, monkeypatch, rival_seconds=0.9999)
+        assert [outcome.winner for outcome in tune(model, (DECODE,))] == list(defaults.values())
+
+
+def test_steps_beyond_the_context_are_skipped(model):
+    assert list(tune(model, ((1, CONTEXT), (CONTEXT, 0)))) == []
+
+
+def test_a_profile_accounts_for_every_layer(model):
+    kernels, tensors = profile(model, *DECODE, repeats=2), llama_tensors()
+    by_name = {kernel.name: kernel for kernel in kernels}
+    assert [kernel.seconds for kernel in kernels] == sorted((kernel.seconds for kernel in kernels), reverse=True)
+    assert kernels[0].seconds > 0 and kernels[-1].seconds >= 0
+    for name, calls, weights in (("down F16", 2, "blk.0.ffn_down.weight"), ("output F16", 1, "token_embd.weight")):
+        assert by_name[name].calls == calls
+        assert by_name[name].flops == calls * 2 * tensors[weights].size
+        assert by_name[name].bytes == calls * tensors[weights].nbytes
