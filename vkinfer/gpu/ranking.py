@@ -21,16 +21,14 @@ _SECOND_CHOICES: dict[int, int] = {
 def rank(devices: Sequence[Description]) -> list[Description]:
     """The usable devices, best first. A GPU's other drivers come after every GPU's best one."""
 
-    def has_better_driver(device: Description) -> bool:
-        return device.driver != Driver.MOLTENVK and any(  # MoltenVK gives different GPUs one UUID
-            other.uuid == device.uuid and _SECOND_CHOICES.get(other.driver, 0) < _SECOND_CHOICES.get(device.driver, 0)
-            for other in usable
-        )
+    def demotion(device: Description) -> int:
+        """Dozen only translates to another driver, so it comes last whether or not its UUID is that driver's."""
+        place = _SECOND_CHOICES.get(device.driver, 0)
+        has_rival = any(other.uuid == device.uuid and _SECOND_CHOICES.get(other.driver, 0) < place for other in usable)
+        return place if has_rival or device.driver == Driver.DOZEN else 0
 
     usable = [device for device in devices if device.usable]
-    return sorted(
-        usable, key=lambda d: (d.kind == Kind.CPU, has_better_driver(d), _KINDS.index(d.kind), -d.memory, d.index)
-    )
+    return sorted(usable, key=lambda d: (d.kind == Kind.CPU, demotion(d), _KINDS.index(d.kind), -d.memory, d.index))
 
 
 def choose(devices: Sequence[Description], wanted: int | str | None) -> Description:
