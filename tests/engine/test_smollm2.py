@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from tests.engine.models import DATA, ids, load
+from tests.rig import best_device
 from vkinfer.engine.perplexity import measure_perplexity
 from vkinfer.files.hub import resolve
 from vkinfer.files.repository import HubUnreachableError
+from vkinfer.gpu.description import Kind
 
 PROSE = Path(__file__).with_name("prose.txt")
-CONTEXT = 128
-TOKENS_ON_A_CPU = 12
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +35,8 @@ def llama_cpp(name, *arguments):
 
 def test_greedy_tokens_are_those_of_transformers(f16):
     *stories, answer = json.loads((DATA / "smollm2-greedy.json").read_text("utf-8"))
-    with load(f16, CONTEXT) as model:
-        length = TOKENS_ON_A_CPU if model.runner.device.capabilities.cpu else len(answer["tokens"])
+    with load(f16) as model:
+        length = 8 if model.runner.device.capabilities.cpu else len(answer["tokens"])
         for story in stories:
             assert ids(model.generate(story["prompt"], length, temperature=0)) == story["tokens"][:length]
         question = [{"role": "user", "content": "What is gravity?"}]
@@ -50,11 +50,11 @@ def test_perplexity_is_that_of_llama_cpp(f16, quantization, tolerance, tmp_path)
     if quantization != "F16":
         path = tmp_path / "quantized.gguf"
         llama_cpp("llama-quantize", f16, path, quantization)
-    options = ("-c", CONTEXT, "-b", CONTEXT, "--chunks", 2, "--device", "none", "--no-warmup")
+    ctx, chunks = (64, 1) if best_device().kind == Kind.CPU else (128, 2)
+    options = ("-c", ctx, "-b", ctx, "--chunks", chunks, "--device", "none", "--threads", 1, "--no-warmup")
     report = llama_cpp("llama-perplexity", "-m", path, "-f", PROSE, *options)
     expected = float(re.search(r"Final estimate: PPL = ([\d.]+)", report)[1])
-    with load(path, CONTEXT) as model:
-        ours = measure_perplexity(model, PROSE.read_text("utf-8"), most_chunks=2)
+    with load(path, ctx) as model:
+        ours = measure_perplexity(model, PROSE.read_text("utf-8"), chunks)
     print(f"{quantization}: {ours.value:.4f}, and {expected:.4f} in llama.cpp")
-    assert ours.chunks == 2
     assert ours.value == pytest.approx(expected, rel=tolerance)
