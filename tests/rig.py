@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from vkinfer.files.gguf import Tensor
+from tests.tensors import random_tensor as random_tensor
 from vkinfer.gpu import slang
 from vkinfer.gpu.capabilities import capabilities
 from vkinfer.gpu.device import Device
@@ -104,27 +103,3 @@ def open_rig(disabled=(), quirks=(), needs=None):
     finally:
         rig.arena.close()
         device.close()
-
-
-# The offsets of a block's f16 scales, for the types that `gguf` can't quantize to. Their other bytes can be anything.
-SCALE_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
-
-
-def random_tensor(type_name, rows, columns, seed=0, name="weights"):
-    """A tensor with weights of about 1 / sqrt(columns), and its values according to `gguf`."""
-    rng, kind = np.random.default_rng(seed), GGMLQuantizationType[type_name]
-    if type_name in SCALE_OFFSETS:
-        block, size = GGML_QUANT_SIZES[kind]
-        data = rng.integers(0, 256, (rows * columns // block, size), dtype=np.uint8)
-        scales = rng.uniform(0.5, 1.5, (len(data), 2)) * rng.choice([-1, 1], (len(data), 2))
-
-        def set_scales(factor):
-            for index, offset in enumerate(SCALE_OFFSETS[type_name]):
-                data[:, offset : offset + 2] = (scales[:, index, None] * factor).astype(np.float16).view(np.uint8)
-
-        set_scales(1)
-        set_scales(columns**-0.5 / quants.dequantize(data, kind).std())
-    else:
-        data = quants.quantize(rng.normal(0, columns**-0.5, (rows, columns)).astype(np.float32), kind)
-    data = data.view(np.uint8).reshape(rows, -1)
-    return Tensor(name, (rows, columns), kind, data.ravel()), quants.dequantize(data, kind).astype(np.float64)

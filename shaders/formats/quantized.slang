@@ -1,4 +1,4 @@
-// What all quantized formats share: weight = scale * (code - ZERO) - min, with a small integer code.
+// What formats with evenly spaced weights share: weight = scale * (code - ZERO) - min, with a small integer code.
 //
 // GGUF scatters a group's code bits differently in every format. They are gathered once, at load, into one layout
 // that word-wide masks take apart, so a format has only to say where its bits are and what its scales are.
@@ -31,6 +31,13 @@ public interface IBlock
 
     /// (scale, min) for one half of the group.
     float2 scaleAndMin(uint group, uint half);
+}
+
+/// Signed bytes 0 and 2, less `zero`, without an integer conversion: 0x6400 is the half 1024, whose last bit is worth 1.
+/// A signed byte, made unsigned by its top bit, lands in the mantissa as 1024 + 128 + code.
+public half2 alternateBytes(uint codes, int zero)
+{
+    return bit_cast<half2>((codes & 0x00ff00ff) ^ 0x64806480) - half(1152 + zero);
 }
 
 /// WIDTH bits of each of a group's 32 codes, in WIDTH words: 1, 2, 4 or 8, or 0 for no plane at all.
@@ -151,11 +158,8 @@ public struct Quantized<Block : IBlock> : IFormat
         return { twoHalves(codes(quad), scales), twoHalves(codes(quad) >> 8, scales) };
     }
 
-    /// Bytes 0 and 2 as weights, without an integer conversion: 0x6400 is the half 1024, whose last bit is worth 1.
-    /// A signed byte, made unsigned by its top bit, lands in the mantissa as 1024 + 128 + code.
     static uint twoHalves(uint codes, half2 scales)
     {
-        let centred = bit_cast<half2>((codes & 0x00ff00ff) ^ 0x64806480) - half(1152 + Block.ZERO);
-        return bit_cast<uint>(fma(centred, scales.xx, -scales.yy));
+        return bit_cast<uint>(fma(alternateBytes(codes, Block.ZERO), scales.xx, -scales.yy));
     }
 }

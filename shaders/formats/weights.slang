@@ -1,7 +1,6 @@
-// Every weight format, under its name in GGUF.
+// What a kernel that is generic over weights imports. A quantized format's module joins only the variants that use it,
+// as its row in vkinfer/ops/formats.py says, so more formats don't slow the compilation of the others.
 module weights;
 
 __exported import formats.format;
 __exported import formats.floats;
-__exported import formats.blocks32;
-__exported import formats.blocks256;

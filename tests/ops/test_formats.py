@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from tests.rig import open_rig, random_tensor, read
+from tests.rig import open_rig, read
+from tests.tensors import random_tensor
+from vkinfer.gpu.kernel import kernel
 from vkinfer.ops import weights
 from vkinfer.ops.embed import embed
 from vkinfer.ops.formats import FORMATS
@@ -33,7 +35,27 @@ def test_a_format_decodes_as_gguf_does(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_takes_about_its_size_in_the_file(name):
     tensor, _ = random_tensor(name, 1, 4096)
-    assert tensor.data.size <= FORMATS[name].row_bytes(4096) <= tensor.data.size * 1.02
+    assert tensor.data.size <= FORMATS[name].row_bytes(4096) <= tensor.data.size * {"TQ1_0": 1.04}.get(name, 1.02)
+
+
+@pytest.mark.parametrize(("name", "scales"), [("MXFP4", range(252)), ("NVFP4", range(256))])
+def test_every_8_bit_scale(name, scales):
+    """MXFP4's last four exponents overflow f32, and its first two are below f32's normal numbers."""
+    tensor, _ = random_tensor(name, 128, awkward_columns(name))
+    blocks = tensor.data.reshape(-1, GGML_QUANT_SIZES[tensor.type][1])
+    blocks[: len(scales), 0] = scales
+    with open_rig() as rig:
+        ours = rows_on_device(rig, rig.loader.stacked(tensor))
+    np.testing.assert_allclose(
+        ours.ravel(), quants.dequantize(blocks, tensor.type).ravel(), rtol=0, atol=12 * 2.0**-127
+    )
+
+
+def test_a_kernel_compiles_only_the_format_that_it_uses():
+    definitions = {name: kernel("embed", Weights=name).definitions() for name in FORMATS}
+    for name, format in FORMATS.items():
+        imported = {other.module for other in FORMATS.values() if f"formats.{other.module};" in definitions[name]}
+        assert imported == {format.module}
 
 
 def test_tensors_are_stacked_or_interleaved_across_several_buffers(monkeypatch):

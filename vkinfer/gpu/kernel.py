@@ -1,12 +1,16 @@
 """The name of one variant of a shader."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from vkinfer.paths import SHADERS
 
 Constant = bool | int | float | str
+
+_provided_types: dict[str, Callable[[], str]] = {}
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,14 @@ class Kernel:
     constants: tuple[tuple[str, Constant], ...]
 
     def definitions(self) -> str:
-        """The module that defines the constants. It sees the same modules as the kernel."""
+        """The module that defines the constants. It sees the same modules as the kernel, and provided types."""
         source = self.path.read_text(encoding="utf-8")
         imports = re.findall(r"^import [\w.]+;", source, re.MULTILINE)
         interfaces = dict(re.findall(r"^extern struct (\w+) : (\w+);", source, re.MULTILINE))
+        names = re.findall(r"\w+", " ".join(value for _, value in self.constants if isinstance(value, str)))
         return "\n".join(
             imports
+            + [_provided_types[name]() for name in dict.fromkeys(names) if name in _provided_types]
             + [
                 f"export struct {name} : {interfaces[name]} = {value};"
                 if isinstance(value, str)
@@ -39,6 +45,11 @@ class Kernel:
 def kernel(name: str, **constants: Constant) -> Kernel:
     """A variant of `shaders/kernels/<name>.slang`."""
     return Kernel(SHADERS / "kernels" / f"{name}.slang", tuple(constants.items()))
+
+
+def provide_type(name: str, declaration: Callable[[], str]) -> None:
+    """Let constants name a type that kernels don't import. Its Slang is written and compiled only where they do."""
+    _provided_types[name] = cache(declaration)
 
 
 def define(name: str, value: bool | int | float) -> str:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from vkinfer.gpu.kernel import provide_type
 from vkinfer.ops.arithmetic import divide_up, round_up
+from vkinfer.ops.codebooks import table_type
 
 GROUP = 32
 
@@ -11,10 +13,15 @@ GROUP = 32
 class Format:
     name: str
     """In GGUF and in Slang."""
+    module: str
+    """Its file in `shaders/formats`."""
     bits: int
+    """Of a weight, in the planes of codes."""
     header_bytes: int = 0
     """Of a block on the device. Only formats with integer codes have one."""
     block: int = GROUP
+    extra_bytes: int = 0
+    """Of a group, in a plane of their own."""
 
     @property
     def quantized(self) -> bool:
@@ -22,28 +29,46 @@ class Format:
 
     def row_bytes(self, columns: int) -> int:
         """What `rowWords` gives in Slang."""
-        codes = round_up(divide_up(columns, GROUP) * 4 * self.bits, 16)
-        return codes + round_up(columns // self.block * self.header_bytes, 16)
+        groups = divide_up(columns, GROUP)
+        planes = (groups * 4 * self.bits, groups * self.extra_bytes, columns // self.block * self.header_bytes)
+        return sum(round_up(plane, 16) for plane in planes)
+
+    def declaration(self) -> str:
+        """The Slang that gives `name` its meaning. IQ4_XS, for one, is the module's `Iq4Xs` with its table."""
+        lines = [f"import formats.{self.module};"]
+        if self.module == "tables":
+            coding = self.name.title().replace("_", "")
+            lines += [table_type(self.name), f"typealias {self.name} = Coded<{coding}<{self.name}_Table>>;"]
+        return "\n".join(lines)
 
 
 FORMATS = {
     format.name: format
     for format in (
-        Format("F32", 32),
-        Format("F16", 16),
-        Format("BF16", 16),
-        Format("Q4_0", 4, 2),
-        Format("Q4_1", 4, 4),
-        Format("Q5_0", 5, 2),
-        Format("Q5_1", 5, 4),
-        Format("Q8_0", 8, 2),
-        Format("Q2_K", 2, 20, block=256),
-        Format("Q3_K", 3, 16, block=256),
-        Format("Q4_K", 4, 16, block=256),
-        Format("Q5_K", 5, 16, block=256),
-        Format("Q6_K", 6, 20, block=256),
+        Format("F32", "floats", 32),
+        Format("F16", "floats", 16),
+        Format("BF16", "floats", 16),
+        Format("Q4_0", "blocks32", 4, 2),
+        Format("Q4_1", "blocks32", 4, 4),
+        Format("Q5_0", "blocks32", 5, 2),
+        Format("Q5_1", "blocks32", 5, 4),
+        Format("Q8_0", "blocks32", 8, 2),
+        Format("Q2_K", "blocks256", 2, 20, block=256),
+        Format("Q3_K", "blocks256", 3, 16, block=256),
+        Format("Q4_K", "blocks256", 4, 16, block=256),
+        Format("Q5_K", "blocks256", 5, 16, block=256),
+        Format("Q6_K", "blocks256", 6, 20, block=256),
+        Format("IQ4_NL", "tables", 4, 2),
+        Format("IQ4_XS", "tables", 4, 8, block=256),
+        Format("MXFP4", "tables", 4, 1),
+        Format("NVFP4", "tables", 4, 4, block=64),
+        Format("TQ1_0", "ternary", 1, 8, block=256, extra_bytes=2),
+        Format("TQ2_0", "ternary", 2, 2, block=256),
     )
 }
+
+for _format in FORMATS.values():
+    provide_type(_format.name, _format.declaration)
 
 
 @dataclass(frozen=True)

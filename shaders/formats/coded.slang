@@ -1,0 +1,148 @@
+// What formats share whose weights take work to decode: weight = scale * code, where the signed byte `code` comes
+// from a table, a grid or a packed number. Spelling the codes out at load, as `Quantized` does, would take up to twice
+// the memory, so they are decoded as they are used.
+//
+// A device row is three planes: the groups' code bytes, the groups' extra bytes if any, and the blocks' headers.
+module coded;
+
+__exported import common.words;
+__exported import formats.format;
+import formats.quantized;
+
+/// What one group needs of its block. Past each part's size, the bits are undefined.
+public struct Packed
+{
+    public uint4 codes;
+    public uint extra;
+    public uint4 header;
+}
+
+/// A GGUF block type. Here `group` counts within the block.
+public interface ICoding
+{
+    static const uint GROUPS;
+    static const uint BYTES;
+
+    // The sizes of the parts of `Packed`, each a power of two or 0.
+    static const uint CODE_BYTES;
+    static const uint EXTRA_BYTES;
+    static const uint HEADER_BYTES;
+
+    /// Runs once, at load. The header must be the same for all groups of a block.
+    static Packed gather(Bytes block, uint group);
+
+    /// The quad as signed bytes.
+    static uint codes(Packed packed, uint group, uint quad);
+
+    static float scale(Packed packed, uint group, uint half);
+}
+
+public extension Bytes
+{
+    public uint byte(uint offset) { return bitfieldExtract(words[(start + offset) / 4], (start + offset) % 4 * 8, 8); }
+
+    /// The four bytes at any offset.
+    public uint unalignedWord(uint offset)
+    {
+        return byte(offset) | byte(offset + 1) << 8 | byte(offset + 2) << 16 | byte(offset + 3) << 24;
+    }
+
+    /// The eight bytes at an even offset.
+    public uint2 twoWords(uint offset) { return { word(offset), word(offset + 4) }; }
+}
+
+/// The f16 in a word's low half.
+public float lowHalf(uint word) { return unpackHalves(word).x; }
+
+/// An array of items of SIZE bytes. Small items share a word.
+struct Plane<let SIZE : uint>
+{
+    static const uint SHARING = SIZE == 1 ? 4 : SIZE == 2 ? 2 : 1;
+
+    static uint words(uint items) { return roundUp(items * SIZE, 16) / 4; }
+
+    /// The words that hold an item, untouched, since a shift would wait for them.
+    static uint4 load(uint* plane, uint item)
+    {
+        if (SIZE == 0)
+            return 0;
+        let at = plane + item * SIZE / 4;
+        if (SIZE == 16)
+            return load4(at);
+        if (SIZE == 8)
+            return uint4(load2(at), 0, 0);
+        return uint4(*at, 0, 0, 0);
+    }
+
+    static uint4 extract(uint4 loaded, uint item) { return loaded >> item % SHARING * SIZE * 8; }
+
+    /// One thread must store all the items of a word, in order.
+    static void store(uint* plane, uint item, uint4 value)
+    {
+        let at = plane + item * SIZE / 4;
+        if (SIZE == 16)
+            store4(at, value);
+        else if (SIZE == 8)
+            store2(at, value.xy);
+        else if (SIZE > 0)
+            *at = item % SHARING == 0 ? value.x : bitfieldInsert(*at, value.x, item % SHARING * SIZE * 8, SIZE * 8);
+    }
+}
+
+public struct Coded<Coding : ICoding> : IFormat
+{
+    typealias Codes = Plane<Coding.CODE_BYTES>;
+    typealias Extras = Plane<Coding.EXTRA_BYTES>;
+    typealias Headers = Plane<Coding.HEADER_BYTES>;
+
+    Packed loaded;
+    uint group;
+
+    static uint extraStart(uint columns) { return Codes.words(columns / GROUP); }
+    static uint headerStart(uint columns) { return extraStart(columns) + Extras.words(columns / GROUP); }
+
+    public static uint rowWords(uint columns) { return headerStart(columns) + Headers.words(columns / GROUP / Coding.GROUPS); }
+
+    /// The first of the groups that share a word does the work of them all.
+    public static void repack(Bytes source, uint* row, uint columns, uint group)
+    {
+        let run = max(Extras.SHARING, Headers.SHARING * Coding.GROUPS);
+        if (group % run != 0)
+            return;
+        [loop]
+        for (uint i = group; i < min(group + run, columns / GROUP); i++)
+        {
+            let packed = Coding.gather(source.from(i / Coding.GROUPS * Coding.BYTES), i % Coding.GROUPS);
+            Codes.store(row, i, packed.codes);
+            Extras.store(row + extraStart(columns), i, packed.extra);
+            Headers.store(row + headerStart(columns), i / Coding.GROUPS, packed.header);
+        }
+    }
+
+    public static This load(uint* row, uint columns, uint group)
+    {
+        This weights;
+        weights.loaded.codes = Codes.load(row, group);
+        weights.loaded.extra = Extras.load(row + extraStart(columns), group).x;
+        weights.loaded.header = Headers.load(row + headerStart(columns), group / Coding.GROUPS);
+        weights.group = group;
+        return weights;
+    }
+
+    Packed packed()
+    {
+        return { loaded.codes, Extras.extract(loaded.extra, group).x, Headers.extract(loaded.header, group / Coding.GROUPS) };
+    }
+
+    public override uint codes(uint quad) { return Coding.codes(packed(), group % Coding.GROUPS, quad); }
+    public override float2 affine(uint half) { return { Coding.scale(packed(), group % Coding.GROUPS, half), 0 }; }
+
+    public float4 floats(uint quad) { return float4(signedBytes(codes(quad))) * affine(quad / 4).x; }
+
+    public uint2 halves(uint quad)
+    {
+        let bytes = codes(quad);
+        let scale = half(affine(quad / 4).x);
+        return { bit_cast<uint>(alternateBytes(bytes, 0) * scale), bit_cast<uint>(alternateBytes(bytes >> 8, 0) * scale) };
+    }
+}
