@@ -12,6 +12,7 @@ from tests.shared import shared_file
 from tests.text.vocabularies import (
     PUBLIC,
     byte_level,
+    gemma4,
     public_file,
     public_tokenizer,
     sentence_piece,
@@ -85,6 +86,30 @@ def test_sentence_piece_tokens_that_span_words(add_space_prefix, tied_scores, tm
     keys = sentence_piece(pieces, ["<c>"], ["<u>", "b<"], add_space_prefix=add_space_prefix)
     keys["scores"] *= not tied_scores
     text = "".join(random.Random(0).choices(["a", "a", "b", "b", " ", " ", "é", "\n", "<c>", "<u>"], k=3000))
+    path = write_vocabulary(tmp_path / "vocabulary.gguf", keys)
+    assert tokenizer_of(keys).encode_prompt(text) == llama_tokenize(path, text)
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"add_bos_token": False, "add_space_prefix": True}], ids=["usual", "ignored keys"]
+)
+def test_gemma4(keys, tmp_path):
+    # Merges cross spaces, and "a\n" would cross a newline. No merge leads to three newlines or to "hello".
+    merges = ["a b", "▁ a", "▁ ▁", "b a", "▁a b", "b ▁", "▁▁ ▁", "> ▁", ">▁ <", "ba b", "中 文", "a \n", "\n \n", "h e"]
+    random.Random(0).shuffle(merges)
+    keys = gemma4(merges, ["\n\n\n", "hello"], ["<|turn>", "<turn|>"], ["<|channel>"], **keys)
+    text = mixed_text([*"aabb  \n" * 12, "> <", "<|turn>", "<turn|>", "<|channel>"])
+    path = write_vocabulary(tmp_path / "vocabulary.gguf", keys)
+    assert tokenizer_of(keys).encode_prompt(text) == llama_tokenize(path, text)
+    assert tokenizer_of(keys).encode(text) == llama_tokenize(path, text, "--no-bos", "--no-parse-special")
+
+
+def test_gemma4_on_a_large_vocabulary(tmp_path):
+    # Llama 2's pieces, with every way to join two of them into a third as a merge.
+    pieces = dict.fromkeys(public_tokenizer("llama-spm").vocabulary.tokens[259:])
+    cuts = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece))]
+    keys = gemma4([f"{left} {right}" for left, right in cuts if left in pieces and right in pieces], pieces)
+    text = public_file("llama-spm", ".inp").read_text("utf-8") + mixed_text()
     path = write_vocabulary(tmp_path / "vocabulary.gguf", keys)
     assert tokenizer_of(keys).encode_prompt(text) == llama_tokenize(path, text)
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.text.vocabularies import byte_level, metadata, public_tokenizer, sentence_piece, spell, tokenizer_of
+from tests.text.vocabularies import byte_level, gemma4, metadata, public_tokenizer, sentence_piece, spell, tokenizer_of
 from vkinfer.errors import VkinferError, VkinferWarning
 from vkinfer.text.bpe import merge
 from vkinfer.text.pretokenizers import PRE_TOKENIZERS
@@ -24,8 +24,9 @@ texts = st.lists(
         *(byte_level(controls=["<c>"], user_defined=["<u>"], pre=pre.names[0]) for pre in PRE_TOKENIZERS),
         sentence_piece(controls=["<c>"], user_defined=["<u>"]),
         sentence_piece(controls=["<c>"], user_defined=["<u>"], add_space_prefix=False),
+        gemma4(controls=["<c>"], user_defined=["<u>"]),
     ],
-    ids=lambda keys: keys.get("pre", "sentencepiece"),
+    ids=lambda keys: keys.get("pre", keys["model"]),
 )
 @settings(quick, max_examples=25)
 @given(text=texts, special=st.booleans())
@@ -137,6 +138,7 @@ class TestPreTokenizerName:
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
+        (gemma4() | {"merges": None}, "no list of merges"),
         (byte_level(model="bert"), "'bert' is not supported"),
         (byte_level(model=None), "tokenizer.ggml.model"),
         (byte_level(tokens=[]), "no tokens"),

@@ -44,6 +44,13 @@ def sentence_piece(pieces=("▁", "▁a", "▁b"), controls=(), user_defined=(),
     return {"model": "llama", "tokens": tokens, "token_type": np.array(kinds), "scores": scores} | keys
 
 
+def gemma4(merges=("▁ a", "h e", "\n \n"), words=(), controls=(), user_defined=(), **keys):
+    """The `tokenizer.ggml` keys of a vocabulary like Gemma 4's, in which other characters are spelled in bytes."""
+    pieces = dict.fromkeys([*"".join(merges).replace(" ", ""), *(merge.replace(" ", "") for merge in merges), *words])
+    own = {"model": "gemma4", "merges": [*merges], "bos_token_id": 1, "eos_token_id": 2, "add_space_prefix": False}
+    return sentence_piece([*pieces], controls, user_defined) | own | keys
+
+
 def metadata(keys):
     """A key whose value is None is left out."""
     return Metadata({f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None})

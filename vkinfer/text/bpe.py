@@ -1,6 +1,6 @@
-"""Byte-pair encoding, in the two forms that GGUF files use: SentencePiece and GPT-2's byte-level BPE.
+"""Byte-pair encoding, in the three forms that GGUF files use: SentencePiece, GPT-2's byte-level BPE and Gemma 4's.
 
-Both start from a word's characters and keep joining the best pair of neighbours. They differ in what a word is, which
+All start from a word's characters and keep joining the best pair of neighbours. They differ in what a word is, which
 pair is best, and how tokens spell bytes. The algorithm is written out here because start-up matters more than
 throughput: it needs only dictionaries of the file's own strings, which take a fraction of the time that the
 `tokenizers` library needs to load them, and `sentencepiece` loads nothing but its own protobuf files.
@@ -46,11 +46,30 @@ def merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
     return [symbol for symbol in symbols if symbol]
 
 
+class MergeList:
+    """The pairs that a file lets merge, best first."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        if "tokenizer.ggml.merges" not in metadata:
+            raise malformed("it has no list of merges")
+        self._metadata = metadata
+
+    def rank(self, left: str, right: str) -> int | None:
+        return self._ranks.get(f"{left} {right}")
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        merges = self._metadata.strings("tokenizer.ggml.merges")
+        # Backwards, so that a merge that is listed twice keeps its first place.
+        return dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+
+
 class Codec(ABC):
     """Turns plain text into tokens and a token into bytes. Finding special tokens is the `Tokenizer`'s job."""
 
     vocabulary: Vocabulary
     add_bos: bool  # for files without `add_bos_token`
+    needs_bos = False  # whatever the file says
     adds_space = False  # whether `encode` puts a space before its text
 
     def encode(self, text: str) -> list[int]:
@@ -133,6 +152,25 @@ class SentencePiece(Codec):
         return [f"<0x{byte:02X}>" for byte in symbol.encode()]
 
 
+class Gemma4(SentencePiece):
+    """SentencePiece's spelling, with a list of merges in place of scores. No token joins a newline to other text."""
+
+    needs_bos = True
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._merges = MergeList(metadata)
+        self.vocabulary = Vocabulary(metadata)
+
+    def _words(self, text: str) -> list[str]:
+        runs = re.findall(r"\n+|[^\n]+", text.replace(" ", "▁"))
+        return [word for run in runs for word in self._word_start.split(run)]
+
+    def _symbols(self, word: str) -> list[str]:
+        if word.startswith("\n") and word in self.vocabulary.ids:
+            return [word]
+        return merge(word, self._merges.rank)
+
+
 # GPT-2's alphabet: a byte that is visible in Latin-1 stands for itself, and the others take U+0100 onwards.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _LETTERS = [chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in range(256)]
@@ -143,11 +181,9 @@ class ByteLevel(Codec):
     """Tokens spell bytes in GPT-2's alphabet. The pair that comes first in the file's list of merges is best."""
 
     def __init__(self, metadata: Metadata, pre: PreTokenizer) -> None:
-        if "tokenizer.ggml.merges" not in metadata:
-            raise malformed("it has no list of merges")
+        self._merges = MergeList(metadata)
         self.vocabulary = Vocabulary(metadata)
         self.add_bos = pre.add_bos
-        self._metadata = metadata
         self._pre = pre
 
     def decode(self, token: int) -> bytes:
@@ -159,13 +195,7 @@ class ByteLevel(Codec):
     def _symbols(self, word: str) -> list[str]:
         if self._pre.whole_words and word in self.vocabulary.ids:
             return [word]
-        return merge(word, lambda left, right: self._ranks.get(f"{left} {right}"))
-
-    @cached_property
-    def _ranks(self) -> dict[str, int]:
-        merges = self._metadata.strings("tokenizer.ggml.merges")
-        # Backwards, so that a merge that is listed twice keeps its first place.
-        return dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+        return merge(word, self._merges.rank)
 
     def _single_bytes(self, symbol: str) -> list[str]:
         return list(symbol)

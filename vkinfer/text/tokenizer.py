@@ -8,7 +8,7 @@ from itertools import groupby
 
 from vkinfer.errors import VkinferError
 from vkinfer.files.metadata import Metadata
-from vkinfer.text.bpe import ByteLevel, Codec, SentencePiece
+from vkinfer.text.bpe import ByteLevel, Codec, Gemma4, SentencePiece
 from vkinfer.text.pretokenizers import find_pre_tokenizer
 from vkinfer.text.vocabulary import Kind
 
@@ -27,7 +27,8 @@ class Tokenizer:
         self.vocabulary = vocabulary = self.codec.vocabulary
         self.size = len(vocabulary.tokens)
         self.bos, self.eos, self.stop_tokens = vocabulary.bos, vocabulary.eos, vocabulary.stops
-        self.add_bos = self.bos is not None and metadata.flag("tokenizer.ggml.add_bos_token", self.codec.add_bos)
+        wants_bos = self.codec.needs_bos or metadata.flag("tokenizer.ggml.add_bos_token", self.codec.add_bos)
+        self.add_bos = self.bos is not None and wants_bos
 
         # Phi-3's tags swallow the whitespace after them. GGUF has no key for that, so the model's name must tell.
         is_phi3 = re.search("phi-?3", metadata.string("general.name", ""), re.IGNORECASE)
@@ -102,10 +103,12 @@ def _choose_codec(metadata: Metadata, pre: str | None) -> Codec:
     model = metadata.string("tokenizer.ggml.model")
     if model == "llama":
         return SentencePiece(metadata)
+    if model == "gemma4":
+        return Gemma4(metadata)
     if model == "gpt2":
         name = pre or os.environ.get("VKINFER_PRE_TOKENIZER") or metadata.string("tokenizer.ggml.pre", "")
         return ByteLevel(metadata, find_pre_tokenizer(name))
     raise VkinferError(
         f"The tokenizer {model[:80]!r} is not supported. "
-        "Use a model whose vocabulary is SentencePiece ('llama') or byte-level BPE ('gpt2')."
+        "Use a model whose vocabulary is SentencePiece ('llama'), byte-level BPE ('gpt2') or Gemma 4's ('gemma4')."
     )
