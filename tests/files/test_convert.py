@@ -32,7 +32,7 @@ def converted(folder, type="f16"):
 
 
 def gguf_name(name):
-    return NAMES.get_name(name, try_suffixes=[".weight"])
+    return NAMES.get_name(name, try_suffixes=[".weight", ".bias"])
 
 
 def gguf_rows(name, rows):
@@ -94,6 +94,19 @@ def test_linear_scaling_and_a_base_among_the_rope_parameters(folder):
     assert (metadata.number("llama.rope.scaling.factor"), metadata.number("llama.rope.freq_base")) == (4, 1e6)
 
 
+def test_yarn_stretches_the_context(folder):
+    write_checkpoint(folder, rope_scaling={"type": "yarn", "factor": 4.0, "beta_fast": 32.0})
+    metadata = read_gguf(converted(folder)).metadata
+    assert metadata.integer("llama.rope.scaling.original_context_length") == 512
+    assert metadata.integer("llama.context_length") == 2048
+
+
+def test_biases_follow_their_rows(folder):
+    weights = random_weights()
+    weights |= {name.replace("weight", "bias"): rows[:, 0].copy() for name, rows in weights.items() if "proj" in name}
+    assert_holds(converted(write_checkpoint(folder, weights, attention_bias=True, mlp_bias=True)), weights, 4e-4)
+
+
 def test_shards_in_f16_and_bf16(folder):
     weights = random_weights()
     names = list(weights)
@@ -146,9 +159,14 @@ def assert_refused(folder, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "t5"}, "'t5' model, and only llama and mistral"),
+        ({"model_type": "t5"}, "'t5' model, and only these can be converted: llama, mistral, qwen2"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
-        ({"attention_bias": True}, "biases"),
+        ({"attention_bias": True}, r"lacks the tensor .*q_proj\.bias"),
+        ({"hidden_act": "gelu"}, "other than SiLU"),
+        ({"model_type": "qwen3", "attention_bias": True}, "attention biases"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "sliding windows"),
+        ({"model_type": "gpt2", "activation_function": "relu"}, "activation_function = relu"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 16}}, "beta_fast = 16"),
         ({"rope_scaling": {"type": "dynamic"}}, "'dynamic' cannot be converted"),
         ({"rope_scaling": {"type": "linear"}}, r"missing or wrong \('factor'\)"),
         ({"max_position_embeddings": -1}, "missing or wrong"),

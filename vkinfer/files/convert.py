@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType, quantize
 
 from vkinfer.errors import VkinferError
-from vkinfer.files.checkpoint import llama
+from vkinfer.files.checkpoint import gpt2, llama, qwen
 from vkinfer.files.checkpoint.reader import Checkpoint, Weight
 from vkinfer.files.checkpoint.vocabulary import describe_vocabulary
 from vkinfer.files.repository import is_repository_name, latest_snapshot
@@ -32,6 +32,9 @@ class _Family:
 _FAMILIES = {
     "llama": _Family("llama", llama.describe),
     "mistral": _Family("llama", llama.describe),
+    "qwen2": _Family("qwen2", qwen.describe_qwen2),
+    "qwen3": _Family("qwen3", qwen.describe_qwen3),
+    "gpt2": _Family("gpt2", gpt2.describe),
 }
 
 
@@ -107,7 +110,7 @@ def _family(checkpoint: Checkpoint) -> _Family:
     model_type = str(checkpoint.config.get("model_type"))
     if model_type not in _FAMILIES:
         raise VkinferError(
-            f"{checkpoint.name} is a {model_type!r} model, and only {' and '.join(_FAMILIES)} models can be converted. "
+            f"{checkpoint.name} is a {model_type!r} model, and only these can be converted: {', '.join(_FAMILIES)}. "
             "Use a GGUF of it."
         )
     if checkpoint.config.get("quantization_config"):
@@ -119,8 +122,8 @@ def _choose_types(weights: dict[str, Weight], asked: GGMLQuantizationType) -> di
     head = "output.weight" if "output.weight" in weights else "token_embd.weight"
 
     def choose(name: str, shape: tuple[int, ...]) -> GGMLQuantizationType:
-        if len(shape) == 1:
-            return GGMLQuantizationType.F32  # norms are tiny and sensitive
+        if len(shape) == 1 or name == "position_embd.weight":
+            return GGMLQuantizationType.F32  # norms, biases and positions are small and sensitive
         if shape[-1] % GGML_QUANT_SIZES[asked][0]:
             return GGMLQuantizationType.F16  # a row must be a whole number of blocks
         if name == head and asked == GGMLQuantizationType.Q4_0:

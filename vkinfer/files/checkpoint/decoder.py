@@ -1,0 +1,60 @@
+"""What Llama and Qwen share: RMS norms, rotary attention and a gated feed-forward, under the same names."""
+
+from collections.abc import Collection
+
+from gguf import GGUFWriter
+
+from vkinfer.errors import VkinferError
+from vkinfer.files.checkpoint.reader import Checkpoint, Json, Weight
+from vkinfer.files.checkpoint.rope import describe_rope
+
+
+def head_size_of(config: Json) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def describe_decoder(
+    checkpoint: Checkpoint, writer: GGUFWriter, biased: Collection[str] = (), head_norms: bool = False
+) -> dict[str, Weight]:
+    """`biased` has the GGUF names of a block's layers with a bias. `head_norms` are on queries and keys."""
+    config = checkpoint.config
+    if config.get("hidden_act", "silu") != "silu":
+        raise VkinferError(f"{checkpoint.name} has an activation other than SiLU, so it cannot be converted.")
+    width, ffn_width, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
+    kv_heads, head_size = config.get("num_key_value_heads") or heads, head_size_of(config)
+
+    writer.add_block_count(layers)
+    writer.add_vocab_size(vocabulary)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(ffn_width)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    weights = describe_rope(config, head_size, writer)
+
+    weights["token_embd.weight"] = checkpoint.weight("model.embed_tokens.weight", vocabulary, width)
+    block = {
+        "attn_norm": ("input_layernorm", [width]),
+        "attn_q": ("self_attn.q_proj", [heads * head_size, width]),
+        "attn_k": ("self_attn.k_proj", [kv_heads * head_size, width]),
+        "attn_v": ("self_attn.v_proj", [kv_heads * head_size, width]),
+        "attn_output": ("self_attn.o_proj", [width, heads * head_size]),
+        "ffn_norm": ("post_attention_layernorm", [width]),
+        "ffn_gate": ("mlp.gate_proj", [ffn_width, width]),
+        "ffn_up": ("mlp.up_proj", [ffn_width, width]),
+        "ffn_down": ("mlp.down_proj", [width, ffn_width]),
+    }
+    if head_norms:
+        block |= {"attn_q_norm": ("self_attn.q_norm", [head_size]), "attn_k_norm": ("self_attn.k_norm", [head_size])}
+    for layer in range(layers):
+        for name, (source, shape) in block.items():
+            weights[f"blk.{layer}.{name}.weight"] = checkpoint.weight(f"model.layers.{layer}.{source}.weight", *shape)
+            if name in biased:
+                weights[f"blk.{layer}.{name}.bias"] = checkpoint.weight(f"model.layers.{layer}.{source}.bias", shape[0])
+    weights["output_norm.weight"] = checkpoint.weight("model.norm.weight", width)
+    if not config.get("tie_word_embeddings"):
+        weights["output.weight"] = checkpoint.weight("lm_head.weight", vocabulary, width)
+    return weights

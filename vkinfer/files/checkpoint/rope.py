@@ -1,0 +1,57 @@
+"""A checkpoint's rotary position embeddings, and their scaling, as GGUF's `rope.*` keys."""
+
+import numpy as np
+from gguf import GGUFWriter, RopeScalingType
+
+from vkinfer.errors import VkinferError
+from vkinfer.files.checkpoint.reader import Floats, Json, Weight
+
+# A GGUF that had other values for these would run as if it had these.
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale_all_dim": None}
+
+
+def describe_rope(config: Json, head_size: int, writer: GGUFWriter) -> dict[str, Weight]:
+    """Gives `writer` the rotation and the context length, and returns any weights that the scaling needs."""
+    # transformers 5 gathers under `rope_parameters` what earlier versions spread over two keys.
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    base = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
+    context, weights = config["max_position_embeddings"], {}
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base(base)
+    match rope.get("rope_type") or rope.get("type", "default"):
+        case "default":
+            pass
+        case "linear":
+            writer.add_rope_scaling_type(RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(rope["factor"])
+        case "yarn":
+            context = _describe_yarn(rope, context, writer)
+        case "llama3":
+            divisors = _llama3_divisors(rope, base, head_size)
+            weights["rope_freqs.weight"] = Weight(divisors.shape, lambda: divisors)
+        case other:
+            raise VkinferError(
+                f"RoPE scaling {other!r} cannot be converted, only linear, yarn and llama3. Use a GGUF of it."
+            )
+    writer.add_context_length(context)
+    return weights
+
+
+def _describe_yarn(rope: Json, context: int, writer: GGUFWriter) -> int:
+    """Returns the stretched context. A configuration that turns YaRN on may still give the original one."""
+    for key, default in _YARN_DEFAULTS.items():
+        if rope.get(key) not in (None, default):
+            raise VkinferError(f"YaRN with {key} = {rope[key]} cannot be converted. Use a GGUF of the model.")
+    original = rope.get("original_max_position_embeddings") or context
+    writer.add_rope_scaling_type(RopeScalingType.YARN)
+    writer.add_rope_scaling_factor(rope["factor"])
+    writer.add_rope_scaling_orig_ctx_len(original)
+    return max(context, int(original * rope["factor"]))
+
+
+def _llama3_divisors(rope: Json, base: float, head_size: int) -> Floats:
+    """Llama 3.1 slows the pairs that turn few times over the original context by `factor`, and leaves the fast ones."""
+    frequencies = base ** (-np.arange(0, head_size, 2) / head_size)
+    turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
+    speeds = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
+    return np.asarray(1 / speeds, np.float32)
