@@ -15,25 +15,46 @@ public static const uint OCTETS = GROUPS * 4;
 
 groupshared float1 sums[THREADS];
 
+/// Eight values of a row, with their norm weights.
+public struct Loaded
+{
+    public Octet raw;
+    public Octet weights;
+    public uint octet;
+
+    /// Zeros past the row's end. Adds the raw values' squares to `squares`.
+    public Octet weighted(inout float squares)
+    {
+        let values = inside(raw);
+        if (!NORMALIZE)
+            return values;
+        squares += values.dot(values);
+        return { values.low * weights.low, values.high * weights.high };
+    }
+
+    Octet inside(Octet values)
+    {
+        if (COLUMNS % 8 == 0)
+            return { octet < COLUMNS / 8 ? values.low : 0, octet < COLUMNS / 8 ? values.high : 0 };
+        let columns = octet * 8 + uint4(0, 1, 2, 3);
+        return { select(columns < COLUMNS, values.low, 0), select(columns + 4 < COLUMNS, values.high, 0) };
+    }
+}
+
 /// The norm is weight * x / rms(x). Its division is the same for the whole row, so it is left to the end, to scale
 /// the layer's results: the row is then read only once, without waiting for a reduction.
 public struct Input
 {
     public float* rows;
+    /// Padded with zeros.
     public float* normWeights;
 
-    /// Zeros past the row's end. Adds the raw values' squares to `squares`.
-    public Octet read(uint row, uint octet, inout float squares)
+    /// Only starts the loads.
+    public Loaded load(uint row, uint octet)
     {
         let at = min(octet, OCTETS - 1) * 8;
-        var values = inside(Octet.load(rows + row * GROUPS * 32 + at), octet);
-        if (NORMALIZE)
-        {
-            squares += dot(values.low, values.low) + dot(values.high, values.high);
-            let weights = inside(Octet.load(normWeights + at), octet);
-            values = { values.low * weights.low, values.high * weights.high };
-        }
-        return values;
+        let values = Octet.load(rows + row * GROUPS * 32 + at);
+        return { values, NORMALIZE ? Octet.load(normWeights + at) : values, octet };
     }
 
     /// 1 / rms of the row, from every thread's `squares`; 1 without a norm.
@@ -43,13 +64,5 @@ public struct Input
         if (!NORMALIZE)
             return 1;
         return rsqrt(reduce<Sum, 1, THREADS>(squares, thread, sums) / COLUMNS + EPSILON);
-    }
-
-    static Octet inside(Octet values, uint octet)
-    {
-        if (COLUMNS % 8 == 0)
-            return { octet < COLUMNS / 8 ? values.low : 0, octet < COLUMNS / 8 ? values.high : 0 };
-        let columns = octet * 8 + uint4(0, 1, 2, 3);
-        return { select(columns < COLUMNS, values.low, 0), select(columns + 4 < COLUMNS, values.high, 0) };
     }
 }

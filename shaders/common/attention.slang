@@ -3,6 +3,7 @@ module attention;
 
 __exported import common.batch;
 __exported import common.reduce;
+__exported import common.softmax;
 __exported import common.subgroup;
 __exported import common.words;
 __exported import formats.kv;
@@ -16,11 +17,10 @@ public extern static const uint DIMS;
 public extern static const uint WINDOW;
 /// Multiplies scores. It includes log2(e), so that softmax can use exp2.
 public extern static const float SCALE;
+/// Workgroups that divide the keys of a query among them.
+public extern static const uint SPLITS;
 
 public static const uint SHARING = HEADS / KV_HEADS;
-
-/// Below any score, but finite, so that the difference of two is not NaN.
-public static const float NO_SCORE = -1e30;
 
 /// The queries of one KV head are numbered token by token, so a tile of them has every head that shares those keys.
 public struct Query
@@ -52,6 +52,8 @@ public struct Attention<Kv : IKvFormat>
     public uint* values;
     /// [token][head][HEAD], a token's row padded to a multiple of 32.
     public float* output;
+    /// [token][head][split][DIMS sums, then the largest score and the weight, padded to four]
+    public float* partials;
     /// Positions that the cache has room for.
     public uint capacity;
 
@@ -65,5 +67,27 @@ public struct Attention<Kv : IKvFormat>
             store2(output + query.token * roundUp(HEADS * HEAD, 32) + query.head * HEAD + dim, pair);
     }
 
+    public void write(Query query, uint quad, Partial whole)
+    {
+        write(query, 4 * quad, whole.result().xy);
+        write(query, 4 * quad + 2, whole.result().zw);
+    }
+
+    public void storePartial(Query query, uint split, uint quad, Partial part)
+    {
+        if (!query.exists)
+            return;
+        store4(partial(query.token, query.head, split) + 4 * quad, part.sums);
+        if (quad == 0)
+            store2(partial(query.token, query.head, split) + DIMS, float2(part.largest, part.weight));
+    }
+
+    public Partial loadPartial(uint token, uint head, uint split, uint quad)
+    {
+        let terms = load2(partial(token, head, split) + DIMS);
+        return { terms.x, terms.y, load4(partial(token, head, split) + 4 * quad) };
+    }
+
+    float* partial(uint token, uint head, uint split) { return partials + ((token * HEADS + head) * SPLITS + split) * (DIMS + 4); }
     uint row(uint kvHead, uint position) { return (kvHead * capacity + position) * Kv.rowWords(DIMS); }
 }

@@ -2,8 +2,10 @@
 //
 // Vulkan keeps the order secret, so the host probes it, and uses these types only if it is this one. Of a warp's 32
 // lanes, lane 4g + t holds four pairs: pair (i, j) is at *line* g + 8i, places 2t + 8j and 2t + 8j + 1. A line is a row
-// of a left matrix or of the sums, and a column of a right matrix. A `uint4` is the four pairs as halves, at 2i + j.
+// of a left matrix or of the sums, and a column of a right matrix. A `uint4` is the four pairs as words, at 2i + j.
 module fragments;
+
+__exported import common.elements;
 
 using namespace linalg;
 
@@ -14,55 +16,55 @@ public extern static const uint SUM_ORDER;
 
 public static const uint WARP = 32;
 
-typealias Halves<let USE : CoopMatMatrixUse> = CoopMat<half, MemoryScope.Subgroup, 16, 16, USE>;
+typealias Operand<E : IElement, let USE : CoopMatMatrixUse> = CoopMat<E.Scalar, MemoryScope.Subgroup, 16, 16, USE>;
 typealias Floats = CoopMat<float, MemoryScope.Subgroup, 16, 16, CoopMatMatrixUse.MatrixAccumulator>;
 
 int element(uint order, uint pair) { return int(2 * (order >> 4 * pair & 3)); }
 
 [ForceInline]
-Halves<USE> fill<let USE : CoopMatMatrixUse>(uint order, uint4 pairs)
+Operand<E, USE> fill<E : IElement, let USE : CoopMatMatrixUse>(uint order, uint4 pairs)
 {
-    var filled = Halves<USE>(0.0h);
+    var filled = Operand<E, USE>(E.split(0).x);
     [ForceUnroll]
     for (uint pair = 0; pair < 4; pair++)
     {
-        let halves = bit_cast<half2>(pairs[pair]);
+        let halves = E.split(pairs[pair]);
         filled[element(order, pair)] = halves.x;
         filled[element(order, pair) + 1] = halves.y;
     }
     return filled;
 }
 
-public struct Left
+public struct Left<E : IElement>
 {
-    Halves<CoopMatMatrixUse.MatrixA> matrix;
+    Operand<E, CoopMatMatrixUse.MatrixA> matrix;
 
     [ForceInline]
-    public __init(uint4 pairs) { matrix = fill<CoopMatMatrixUse.MatrixA>(LEFT_ORDER, pairs); }
+    public __init(uint4 pairs) { matrix = fill<E, CoopMatMatrixUse.MatrixA>(LEFT_ORDER, pairs); }
 }
 
-public struct Right
+public struct Right<E : IElement>
 {
-    Halves<CoopMatMatrixUse.MatrixB> matrix;
+    Operand<E, CoopMatMatrixUse.MatrixB> matrix;
 
     [ForceInline]
-    public __init(uint4 pairs) { matrix = fill<CoopMatMatrixUse.MatrixB>(RIGHT_ORDER, pairs); }
+    public __init(uint4 pairs) { matrix = fill<E, CoopMatMatrixUse.MatrixB>(RIGHT_ORDER, pairs); }
 
     /// From shared memory, where each column is two octets from `first + column * pitch`.
     [ForceInline]
-    public static Right fromColumns<let SIZE : int>(__constref groupshared uint4 octets[SIZE], uint first, uint pitch, uint thread)
+    public static This fromColumns<let SIZE : int>(__constref groupshared uint4 octets[SIZE], uint first, uint pitch, uint thread)
     {
-        Right loaded;
-        loaded.matrix = Halves<CoopMatMatrixUse.MatrixB>.Load<CoopMatMatrixLayout.ColumnMajor>(octets, first, pitch);
+        This loaded;
+        loaded.matrix = Operand<E, CoopMatMatrixUse.MatrixB>.Load<CoopMatMatrixLayout.ColumnMajor>(octets, first, pitch);
         return loaded;
     }
 
     /// The same where each row is.
     [ForceInline]
-    public static Right fromRows<let SIZE : int>(__constref groupshared uint4 octets[SIZE], uint first, uint pitch, uint thread)
+    public static This fromRows<let SIZE : int>(__constref groupshared uint4 octets[SIZE], uint first, uint pitch, uint thread)
     {
-        Right loaded;
-        loaded.matrix = Halves<CoopMatMatrixUse.MatrixB>.Load<CoopMatMatrixLayout.RowMajor>(octets, first, pitch);
+        This loaded;
+        loaded.matrix = Operand<E, CoopMatMatrixUse.MatrixB>.Load<CoopMatMatrixLayout.RowMajor>(octets, first, pitch);
         return loaded;
     }
 }
@@ -97,7 +99,7 @@ public struct Sums
     }
 
     [ForceInline, mutating]
-    public void multiplyAdd(Left left, Right right, uint thread)
+    public void multiplyAdd<E : IElement>(Left<E> left, Right<E> right, uint thread)
     {
         matrix = coopMatMulAdd<float, false>(left.matrix, right.matrix, matrix);
     }

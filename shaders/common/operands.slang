@@ -102,15 +102,21 @@ public struct Int8Operand : IOperand
     public static void stage<Pieces : IPieces>(Pieces group, Octet values, bool active, uint thread)
     {
         let scale = reduce<Max, 1, 2>(values.largestMagnitude(), thread, neighbours) / 127;
-        let scaled = values.times(1 / max(scale, 1e-30));
-        let low = round(scaled.low);
-        let high = round(scaled.high);
-        let sum = reduce<Sum, 1, 2>(total(low + high), thread, neighbours);
+        let codes = uint2(roundedBytes(values.low, scale), roundedBytes(values.high, scale));
+        let codeSum = dot4add_i8packed(codes.x, byteMask(1), dot4add_i8packed(codes.y, byteMask(1), 0));
+        let carried = total(values.low + values.high);  // a code can't be NaN, so the scale takes that over
+        let sum = reduce<Sum, 1, 2>(isnan(carried) ? carried : codeSum, thread, neighbours);
         if (!active)
             return;
-        group.setPair(thread % 4 / 2, thread % 2, uint2(packBytes(int4(low)), packBytes(int4(high))));
-        if (thread % 2 == 0)  // a code can't carry a NaN, so the scale does
+        group.setPair(thread % 4 / 2, thread % 2, codes);
+        if (thread % 2 == 0)
             group.setPair(2, thread % 4 / 2, asuint(float2(isnan(sum) ? sum : scale, scale * sum)));
+    }
+
+    /// Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits, at a fraction of a conversion's cost.
+    static uint roundedBytes(float4 values, float scale)
+    {
+        return packBytes(asint(fma(values, 1 / max(scale, 1e-30), 12582912)));
     }
 
     public float multiplyAdd(This activations, float sum)

@@ -24,6 +24,23 @@ public struct Max : IOperator
     }
 }
 
+/// The value of the thread whose number is this one's XOR `mask`, which is below SPAN. Where SPAN exceeds
+/// SUBGROUP_SIZE, the whole workgroup must make the call.
+[ForceInline]
+public vector<T, N> exchange<let SPAN : uint, T : __BuiltinFloatingPointType, let N : int>(
+    vector<T, N> value, uint mask, uint thread, __ref groupshared vector<T, N> scratch[THREADS])
+{
+    if (SPAN == 1)
+        return value;
+    if (SPAN <= SUBGROUP_SIZE)
+        return shuffleXor(value, mask);
+    scratch[thread] = value;
+    GroupMemoryBarrierWithGroupSync();
+    let other = scratch[thread ^ mask];
+    GroupMemoryBarrierWithGroupSync();
+    return other;
+}
+
 /// In each group of TO consecutive threads, combines the values of those whose numbers are equal modulo FROM.
 /// Each of them gets the result. FROM and TO are powers of two, and TO divides THREADS.
 ///
@@ -45,12 +62,7 @@ public vector<T, N> reduce<Operator : IOperator, let FROM : uint, let TO : uint,
         // The same butterfly, with shared memory in place of the shuffle.
         [ForceUnroll]
         for (uint mask = FROM; mask < TO; mask *= 2)
-        {
-            scratch[thread] = result;
-            GroupMemoryBarrierWithGroupSync();
-            result = Operator.combine(result, scratch[thread ^ mask]);
-            GroupMemoryBarrierWithGroupSync();
-        }
+            result = Operator.combine(result, exchange<TO>(result, mask, thread, scratch));
         return result;
     }
 

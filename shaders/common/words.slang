@@ -15,20 +15,6 @@ public void store4(uint* at, uint4 value) { storeAligned<16>((uint4*)at, value);
 public void store2(float* at, float2 value) { storeAligned<8>((float2*)at, value); }
 public void store4(float* at, float4 value) { storeAligned<16>((float4*)at, value); }
 
-/// A load past the caches that a core keeps to itself, for what another workgroup wrote in this dispatch.
-public float4 loadShared4(float* at)
-{
-    let pointer = (float4*)at;
-    return spirv_asm { result:$$float4 = OpLoad $pointer Volatile|Aligned !16; };
-}
-
-/// The store that `loadShared4` sees.
-public void storeShared4(float* at, float4 value)
-{
-    let pointer = (float4*)at;
-    spirv_asm { OpStore $pointer $value Volatile|Aligned !16; };
-}
-
 // Conversions between a word and two 16-bit floats, which need no 16-bit arithmetic. The low half comes first.
 public float2 unpackHalves(uint word)
 {
@@ -80,6 +66,13 @@ public struct Octet
     public static Octet load(float* at) { return { load4(at), load4(at + 4) }; }
     public float largestMagnitude() { return largest(max(abs(low), abs(high))); }
     public Octet times(float factor) { return { low * factor, high * factor }; }
+
+    [mutating]
+    public void add(Octet other, float factor)
+    {
+        low = fma(other.low, factor, low);
+        high = fma(other.high, factor, high);
+    }
 
     public float dot(Octet other)
     {

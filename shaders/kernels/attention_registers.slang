@@ -11,6 +11,9 @@ extern static const uint KEYS;
 
 [vk::push_constant] Attention<Kv> arguments;
 
+typealias Halves = Left<HalfElement>;
+typealias Tiled = Right<HalfElement>;
+
 static const uint TILE = THREADS / WARP * 16;
 static const uint OCTETS = DIMS / 8;
 static const uint PITCH = OCTETS + 1;  // spreads the rows over the banks
@@ -73,14 +76,14 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     Share share;
     share.load(kvHead, first.firstKey(), end, thread);
 
-    Left scaled[DIMS / 16];
+    Halves scaled[DIMS / 16];
     Sums sums[DIMS / 16];
     [ForceUnroll]
     for (uint d = 0; d < DIMS / 16; d++)
     {
         let near = arguments.query(queries[0]) + 16 * d + places.x;
         let far = arguments.query(queries[1]) + 16 * d + places.x;
-        scaled[d] = Left(uint4(
+        scaled[d] = Halves(uint4(
             lineHalves(float4(load2(near), load2(near + 8)) * SCALE), lineHalves(float4(load2(far), load2(far + 8)) * SCALE)));
         sums[d] = Sums.zero();
     }
@@ -104,7 +107,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         {
             let k = i % (KEYS / 16);
             let d = i / (KEYS / 16);
-            products[k].multiplyAdd(scaled[d], Right.fromColumns(keyTile, 16 * k * PITCH + 2 * d, PITCH, thread), thread);
+            products[k].multiplyAdd(scaled[d], Tiled.fromColumns(keyTile, 16 * k * PITCH + 2 * d, PITCH, thread), thread);
         }
 
         float4 scores[KEYS / 16][2];
@@ -136,10 +139,10 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             let near = exp2(scores[k][0] - raised.x);
             let far = exp2(scores[k][1] - raised.y);
             weights += float2(total(near), total(far));
-            let left = Left(uint4(lineHalves(near), lineHalves(far)));
+            let left = Halves(uint4(lineHalves(near), lineHalves(far)));
             [ForceUnroll]
             for (uint d = 0; d < DIMS / 16; d++)
-                sums[d].multiplyAdd(left, Right.fromRows(valueTile, 16 * k * PITCH + 2 * d, PITCH, thread), thread);
+                sums[d].multiplyAdd(left, Tiled.fromRows(valueTile, 16 * k * PITCH + 2 * d, PITCH, thread), thread);
         }
     }
 

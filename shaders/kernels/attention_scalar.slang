@@ -4,35 +4,34 @@
 // octets each, for a set of QUERIES queries: each key and value that they load serves all of those. The workgroup's
 // other threads form STREAMS such teams for every set, which take turns at the keys, four at a time, and merge at the end.
 //
-// In decode there are too few tiles to fill a GPU, so up to SPLITS workgroups divide the keys. Each leaves its partial
-// result in memory, and whichever finishes last merges them. None waits for another.
+// Each of a team's threads has part of every score. Rather than all add up all scores, each ends up with one query's,
+// and does the softmax for that one. To that end a thread keeps query `slot ^ lane % QUERIES` in each *slot* of its
+// registers: its own query is in slot 0, and what it has in slot s, thread `lane ^ s` has in slot 0.
+//
+// In decode there are too few tiles to fill a GPU, so SPLITS workgroups divide the keys, and `attention_merge` follows.
 import common.attention;
 
 extern struct Kv : IKvFormat;
 extern static const uint LANES;
+/// 1, 2, 4 or 8, and at most LANES.
 extern static const uint QUERIES;
 extern static const uint SETS;
-extern static const uint SPLITS;
-/// Keys below which another split costs more than it saves.
-extern static const uint LEAST_SPAN;
+/// Threads whose streams merge by shuffles. These merge with the rest of the workgroup through shared memory.
+extern static const uint NEAR;
+/// Whether keys and values are loaded a turn ahead, which takes registers.
+extern static const bool AHEAD;
 
-struct Arguments
-{
-    /// [KV head][tile][split][query][DIMS, then the largest score and the sum of weights, padded]
-    float* partials;
-    /// [KV head][tile]: splits that have finished. Zero between dispatches.
-    uint* finished;
-    Attention<Kv> attention;
-};
-[vk::push_constant] Arguments arguments;
+[vk::push_constant] Attention<Kv> arguments;
 
 static const uint PIECES = (DIMS / 8 + LANES - 1) / LANES;
 static const uint TILE = SETS * QUERIES;
 static const uint STREAMS = THREADS / (LANES * SETS);
-static const uint PARTIAL = DIMS + 4;
+static const uint QUADS = DIMS / 4;
 
+groupshared float1 scalars[THREADS];
 groupshared float4 vectors[THREADS];
-groupshared bool isLast;
+/// [NEAR threads][query][the sums, then the largest score and the weight]
+groupshared float4 parts[NEAR == THREADS ? 1 : THREADS / NEAR * TILE * (QUADS + 1)];
 
 /// A thread's place in its workgroup.
 struct Place
@@ -41,191 +40,174 @@ struct Place
 
     property uint set { get { return thread / LANES % SETS; } }
     property uint stream { get { return thread / (LANES * SETS); } }
+    /// Which query of the tile is in a slot.
+    uint query(uint slot) { return set * QUERIES + (slot ^ thread % QUERIES); }
     bool has(uint piece) { return PIECES * LANES * 8 == DIMS || piece * LANES + thread % LANES < DIMS / 8; }
     uint octet(uint piece) { return has(piece) ? piece * LANES + thread % LANES : 0; }
+
+    /// From the thread that has, in slot 0, the query that this one has in `slot`.
+    [ForceInline]
+    float4 fromOwner(float4 value, uint slot) { return slot == 0 ? value : exchange<QUERIES>(value, slot, thread, vectors); }
+
+    [ForceInline]
+    float fromOwner(float value, uint slot) { return slot == 0 ? value : exchange<QUERIES>(float1(value), slot, thread, scalars).x; }
 }
 
-/// A softmax-weighted sum so far: `sums / weight`, with every term weighted by exp2(score - largest).
+/// A thread's share of its stream's next four keys and values.
+struct Turn
+{
+    Kv keys[4][PIECES];
+    Kv values[4][PIECES];
+
+    static uint4 positions(uint first, Place place) { return first + place.stream + uint4(0, 1, 2, 3) * STREAMS; }
+
+    /// Positions past the end may hold anything, and NaN times a weight of zero is NaN: they are never read.
+    __init(uint kvHead, uint first, uint end, Place place)
+    {
+        let inside = min(positions(first, place), end - 1);
+        [ForceUnroll]
+        for (uint i = 0; i < 4 * PIECES; i++)
+        {
+            keys[i % 4][i / 4] = arguments.key(kvHead, inside[i % 4], place.octet(i / 4));
+            values[i % 4][i / 4] = arguments.value(kvHead, inside[i % 4], place.octet(i / 4));
+        }
+    }
+}
+
+/// A `Partial` for each slot, with all of a thread's dimensions. `largest` and `weight` are those of slot 0.
 struct Softmax
 {
     float largest;
     float weight;
-    Octet sums[PIECES];
+    Octet sums[QUERIES][PIECES];
 
-    static Softmax empty()
+    __init()
     {
-        Softmax state;
-        state.largest = NO_SCORE;
-        state.weight = 0;
+        largest = NO_SCORE;
+        weight = 0;
         [ForceUnroll]
-        for (uint piece = 0; piece < PIECES; piece++)
-            state.sums[piece] = { float4(0), float4(0) };
-        return state;
+        for (uint i = 0; i < QUERIES * PIECES; i++)
+            sums[i / PIECES][i % PIECES] = { float4(0), float4(0) };
     }
 
-    [mutating]
-    void raiseTo(float score)
+    [ForceInline, mutating]
+    void raiseTo(float score, Place place)
     {
         let raised = max(largest, score);
         let factor = exp2(largest - raised);
         largest = raised;
         weight *= factor;
+
+        float factors[QUERIES];
+        float least = 1;
         [ForceUnroll]
-        for (uint piece = 0; piece < PIECES; piece++)
-            sums[piece] = sums[piece].times(factor);
+        for (uint slot = 0; slot < QUERIES; slot++)
+        {
+            factors[slot] = place.fromOwner(factor, slot);
+            least = min(least, factors[slot]);
+        }
+        [branch]
+        if (least < 1)  // rare after the first keys
+        {
+            [ForceUnroll]
+            for (uint i = 0; i < QUERIES * PIECES; i++)
+                sums[i / PIECES][i % PIECES] = sums[i / PIECES][i % PIECES].times(factors[i / PIECES]);
+        }
     }
 
-    [mutating]
-    void add(uint piece, Octet values, float factor)
-    {
-        sums[piece] = { fma(values.low, factor, sums[piece].low), fma(values.high, factor, sums[piece].high) };
-    }
-
-    /// Afterwards every stream has the result of all.
+    /// `scores` are those of slot 0.
     [ForceInline, mutating]
-    void mergeStreams(uint thread)
+    void add(float4 scores, Kv values[4][PIECES], Place place)
     {
-        raiseTo(reduce<Max, LANES * SETS, THREADS>(float4(largest), thread, vectors).x);
-        weight = reduce<Sum, LANES * SETS, THREADS>(float4(weight), thread, vectors).x;
+        raiseTo(::largest(scores), place);
+        let mine = exp2(scores - largest);
+        weight += total(mine);
         [ForceUnroll]
-        for (uint piece = 0; piece < PIECES; piece++)
+        for (uint slot = 0; slot < QUERIES; slot++)
         {
-            sums[piece].low = reduce<Sum, LANES * SETS, THREADS>(sums[piece].low, thread, vectors);
-            sums[piece].high = reduce<Sum, LANES * SETS, THREADS>(sums[piece].high, thread, vectors);
+            let weights = place.fromOwner(mine, slot);
+            [ForceUnroll]
+            for (uint i = 0; i < 4 * PIECES; i++)
+                sums[slot][i / 4].add(values[i % 4][i / 4].unscaled(), weights[i % 4] * values[i % 4][i / 4].scale());
         }
     }
 
-    void storePartial(float* partial, Place place)
+    /// Afterwards each stream has the result of all those near it.
+    [ForceInline, mutating]
+    void mergeNear(Place place)
     {
+        raiseTo(reduce<Max, LANES * SETS, NEAR>(largest, place.thread, scalars), place);
+        weight = reduce<Sum, LANES * SETS, NEAR>(weight, place.thread, scalars);
         [ForceUnroll]
-        for (uint piece = 0; piece < PIECES; piece++)
+        for (uint i = 0; i < QUERIES * PIECES; i++)
         {
-            if (!place.has(piece))
-                continue;
-            storeShared4(partial + 8 * place.octet(piece), sums[piece].low);
-            storeShared4(partial + 8 * place.octet(piece) + 4, sums[piece].high);
-        }
-        if (place.thread % LANES == 0)
-            storeShared4(partial + DIMS, float4(largest, weight, 0, 0));
-    }
-
-    [mutating]
-    void addPartial(float* partial, Place place)
-    {
-        let other = loadShared4(partial + DIMS);
-        raiseTo(other.x);
-        let factor = exp2(other.x - largest);
-        weight += other.y * factor;
-        [ForceUnroll]
-        for (uint piece = 0; piece < PIECES; piece++)
-        {
-            let at = partial + 8 * place.octet(piece);
-            add(piece, Octet(loadShared4(at), loadShared4(at + 4)), factor);
+            let octet = sums[i / PIECES][i % PIECES];
+            sums[i / PIECES][i % PIECES].low = reduce<Sum, LANES * SETS, NEAR>(octet.low, place.thread, vectors);
+            sums[i / PIECES][i % PIECES].high = reduce<Sum, LANES * SETS, NEAR>(octet.high, place.thread, vectors);
         }
     }
 }
 
-/// Takes the keys from `start` to `end` into the states.
+/// The whole scores of the query in slot 0.
 [ForceInline]
-void attend(Query queries[QUERIES], inout Softmax states[QUERIES], uint kvHead, uint start, uint end, Place place)
+float4 score(Octet queries[QUERIES][PIECES], Kv keys[4][PIECES], Place place)
 {
-    let attention = arguments.attention;
+    float4 scores[QUERIES] = {};
+    [ForceUnroll]
+    for (uint i = 0; i < 4 * PIECES; i++)
+    {
+        let key = keys[i % 4][i / 4];
+        [ForceUnroll]
+        for (uint slot = 0; slot < QUERIES; slot++)
+        {
+            let product = queries[slot][i / 4].dot(key.unscaled()) * key.scale();
+            scores[slot][i % 4] = i < 4 ? product : scores[slot][i % 4] + product;
+        }
+    }
+    // Each round hands the upper half of the slots to the threads that have those queries in their lower half.
+    [ForceUnroll]
+    for (uint slot = QUERIES - 1; slot > 0; slot--)
+    {
+        let half = slot >= 4 ? 4 : slot >= 2 ? 2 : 1;
+        scores[slot - half] += exchange<QUERIES>(scores[slot], half, place.thread, vectors);
+    }
+    return reduce<Sum, QUERIES, LANES>(scores[0], place.thread, vectors);
+}
+
+/// Over the keys from `start` to `end`.
+[ForceInline]
+Softmax attend(Query queries[QUERIES], uint kvHead, uint start, uint end, Place place)
+{
+    var next = Turn(kvHead, start, end, place);
     Octet scaled[QUERIES][PIECES];
     [ForceUnroll]
     for (uint i = 0; i < QUERIES * PIECES; i++)
     {
-        let octet = Octet.load(attention.query(queries[i / PIECES]) + 8 * place.octet(i % PIECES));
+        let octet = Octet.load(arguments.query(queries[i / PIECES]) + 8 * place.octet(i % PIECES));
         scaled[i / PIECES][i % PIECES] = octet.times(place.has(i % PIECES) ? SCALE : 0);
     }
 
+    var state = Softmax();
     [loop]
     for (uint first = start; first < end; first += 4 * STREAMS)
     {
-        // Positions past the end may hold anything, and NaN times a weight of zero is NaN: they are never read.
-        let positions = first + place.stream + uint4(0, 1, 2, 3) * STREAMS;
-        Kv keys[4][PIECES];
-        Kv values[4][PIECES];
-        [ForceUnroll]
-        for (uint i = 0; i < 4 * PIECES; i++)
-        {
-            keys[i % 4][i / 4] = attention.key(kvHead, min(positions[i % 4], end - 1), place.octet(i / 4));
-            values[i % 4][i / 4] = attention.value(kvHead, min(positions[i % 4], end - 1), place.octet(i / 4));
-        }
-
-        float4 scores[QUERIES] = {};
-        [ForceUnroll]
-        for (uint i = 0; i < 4 * PIECES; i++)
-        {
-            let key = keys[i % 4][i / 4].unscaled();
-            [ForceUnroll]
-            for (uint q = 0; q < QUERIES; q++)
-            {
-                let product = scaled[q][i / 4].dot(key) * keys[i % 4][i / 4].scale();
-                scores[q][i % 4] = i < 4 ? product : scores[q][i % 4] + product;
-            }
-        }
-
-        float4 weights[QUERIES];
-        [ForceUnroll]
-        for (uint q = 0; q < QUERIES; q++)
-        {
-            let seen = queries[q].sees(positions) & positions < end;
-            let whole = select(seen, reduce<Sum, 1, LANES>(scores[q], place.thread, vectors), 2 * NO_SCORE);
-            states[q].raiseTo(largest(whole));
-            weights[q] = exp2(whole - states[q].largest);
-            states[q].weight += total(weights[q]);
-        }
-
-        [ForceUnroll]
-        for (uint i = 0; i < 4 * PIECES; i++)
-        {
-            let value = values[i % 4][i / 4].unscaled();
-            [ForceUnroll]
-            for (uint q = 0; q < QUERIES; q++)
-                states[q].add(i / 4, value, weights[q][i % 4] * values[i % 4][i / 4].scale());
-        }
+        let turn = AHEAD ? next : Turn(kvHead, first, end, place);
+        if (AHEAD)
+            next = Turn(kvHead, first + 4 * STREAMS, end, place);
+        let positions = Turn.positions(first, place);
+        let seen = queries[0].sees(positions) & positions < end;
+        state.add(select(seen, score(scaled, turn.keys, place), 2 * NO_SCORE), turn.values, place);
     }
-    [ForceUnroll]
-    for (uint q = 0; q < QUERIES; q++)
-        states[q].mergeStreams(place.thread);
+    state.mergeNear(place);
+    return state;
 }
 
-/// Hands in this split's states. Returns true in the workgroup that does so last, with the states of all the splits.
-[ForceInline]
-bool mergeSplits(inout Softmax states[QUERIES], uint tile, uint split, uint splits, Place place)
+void finish(Query query, uint split, uint quad, Partial part)
 {
-    let partials = arguments.partials + (tile * SPLITS * TILE + place.set * QUERIES) * PARTIAL;
-    [ForceUnroll]
-    for (uint q = 0; q < QUERIES; q++)
-        if (place.stream == q % STREAMS)
-            states[q].storePartial(partials + (split * TILE + q) * PARTIAL, place);
-
-    AllMemoryBarrierWithGroupSync();
-    if (place.thread == 0)
-    {
-        uint earlier;
-        InterlockedAdd(arguments.finished[tile], 1, earlier);
-        isLast = earlier == splits - 1;
-        if (isLast)
-            arguments.finished[tile] = 0;
-    }
-    AllMemoryBarrierWithGroupSync();
-    if (!isLast)
-        return false;
-
-    [ForceUnroll]
-    for (uint q = 0; q < QUERIES; q++)
-        states[q] = Softmax.empty();
-    for (uint other = place.stream; other < splits; other += STREAMS)
-    {
-        [ForceUnroll]
-        for (uint q = 0; q < QUERIES; q++)
-            states[q].addPartial(partials + (other * TILE + q) * PARTIAL, place);
-    }
-    [ForceUnroll]
-    for (uint q = 0; q < QUERIES; q++)
-        states[q].mergeStreams(place.thread);
-    return true;
+    if (SPLITS == 1)
+        arguments.write(query, quad, part);
+    else
+        arguments.storePartial(query, split, quad, part);
 }
 
 [numthreads(THREADS, 1, 1)]
@@ -235,39 +217,54 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let kvHead = workgroup.x;
     let tile = workgroup.y;
     let split = workgroup.z;
-    let batch = *arguments.attention.batch;
+    let batch = *arguments.batch;
 
     let first = Query(batch, kvHead, tile * TILE);
-    let start = first.firstKey();
-    let end = Query(batch, kvHead, (tile + 1) * TILE - 1).position + 1;
-    let span = roundUp(max(divideUp(end - start, SPLITS), LEAST_SPAN), 4 * STREAMS);
-    let splits = SPLITS == 1 ? 1 : divideUp(end - start, span);
-    if (!first.exists || split >= splits)
+    if (!first.exists)
         return;
+    let end = Query(batch, kvHead, (tile + 1) * TILE - 1).position + 1;
+    let span = roundUp(divideUp(end - first.firstKey(), SPLITS), 4 * STREAMS);
+    let start = first.firstKey() + split * span;
 
     Query queries[QUERIES];
-    Softmax states[QUERIES];
     [ForceUnroll]
-    for (uint q = 0; q < QUERIES; q++)
-    {
-        queries[q] = Query(batch, kvHead, tile * TILE + place.set * QUERIES + q);
-        states[q] = Softmax.empty();
-    }
-    attend(queries, states, kvHead, start + split * span, min(start + (split + 1) * span, end), place);
-    if (splits > 1 && !mergeSplits(states, tile * KV_HEADS + kvHead, split, splits, place))
-        return;
+    for (uint slot = 0; slot < QUERIES; slot++)
+        queries[slot] = Query(batch, kvHead, tile * TILE + place.query(slot));
+    let state = attend(queries, kvHead, start, min(start + span, end), place);
 
     [ForceUnroll]
-    for (uint i = 0; i < QUERIES * PIECES; i++)
+    for (uint slot = 0; slot < QUERIES; slot++)
     {
-        let q = i / PIECES;
-        if (place.stream != q % STREAMS || !place.has(i % PIECES))
-            continue;
-        let result = states[q].sums[i % PIECES].times(1 / states[q].weight);
-        let dim = 8 * place.octet(i % PIECES);
-        arguments.attention.write(queries[q], dim, result.low.xy);
-        arguments.attention.write(queries[q], dim + 2, result.low.zw);
-        arguments.attention.write(queries[q], dim + 4, result.high.xy);
-        arguments.attention.write(queries[q], dim + 6, result.high.zw);
+        let terms = float2(place.fromOwner(state.largest, slot), place.fromOwner(state.weight, slot));
+        let mine = (place.thread / NEAR * TILE + place.query(slot)) * (QUADS + 1);
+        [ForceUnroll]
+        for (uint i = 0; i < 2 * PIECES; i++)
+        {
+            if (place.thread % NEAR >= LANES * SETS || !place.has(i / 2))
+                continue;
+            let quad = 2 * place.octet(i / 2) + i % 2;
+            let sums = i % 2 == 0 ? state.sums[slot][i / 2].low : state.sums[slot][i / 2].high;
+            if (NEAR == THREADS)
+                finish(queries[slot], split, quad, { terms.x, terms.y, sums });
+            else
+                parts[mine + quad] = sums;
+        }
+        if (NEAR < THREADS && place.thread % NEAR == place.set * LANES)
+            parts[mine + QUADS] = float4(terms, 0, 0);
+    }
+    if (NEAR == THREADS)
+        return;
+
+    GroupMemoryBarrierWithGroupSync();
+    for (uint item = place.thread; item < TILE * QUADS; item += THREADS)
+    {
+        var whole = Partial.empty();
+        [ForceUnroll]
+        for (uint part = 0; part < THREADS / NEAR; part++)
+        {
+            let at = (part * TILE + item / QUADS) * (QUADS + 1);
+            whole = whole.plus({ parts[at + QUADS].x, parts[at + QUADS].y, parts[at + item % QUADS] });
+        }
+        finish(Query(batch, kvHead, tile * TILE + item / QUADS), split, item % QUADS, whole);
     }
 }

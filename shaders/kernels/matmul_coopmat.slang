@@ -1,12 +1,13 @@
 // Many tokens through a linear layer, on cooperative matrices of any shape and any order of elements.
 //
 // A workgroup computes TILE_ROWS outputs for TILE_TOKENS tokens, and each subgroup an equal share of the rows. For each
-// 64 values of the inner dimension, the weights are decoded to halves in shared memory and the staged activations
+// 64 values of the inner dimension, the weights are decoded into shared memory and the staged activations
 // copied there. The results go through shared memory too, which is how a thread comes to hold a pair of them.
 import common.matmul;
 import common.matrix;
 
 extern struct Weights : IFormat;
+extern struct Element : IElement;
 extern struct Epilogue : IEpilogue;
 extern static const uint TILE_ROWS;
 extern static const uint TILE_TOKENS;
@@ -30,7 +31,7 @@ void fillTiles(uint firstRow, uint firstToken, uint firstGroup, uint thread)
         let weights = arguments.load(firstRow + item / 2, firstGroup + item % 2);
         [ForceUnroll]
         for (uint i = 0; i < 4; i++)
-            weightTile[item / 2 * PITCH + item % 2 * 4 + i] = uint4(weights.halves(2 * i), weights.halves(2 * i + 1));
+            weightTile[item / 2 * PITCH + item % 2 * 4 + i] = uint4(Element.quad(weights, 2 * i), Element.quad(weights, 2 * i + 1));
     }
     for (uint item = thread; item < TILE_TOKENS * STEP_OCTETS; item += THREADS)
     {
@@ -63,17 +64,17 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         [loop]
         for (uint octet = 0; octet < STEP_OCTETS; octet += MATRIX_K / 8)
         {
-            LeftMatrix weights[ROW_MATRICES];
+            LeftMatrix<Element> weights[ROW_MATRICES];
             [ForceUnroll]
             for (uint r = 0; r < ROW_MATRICES; r++)
-                weights[r] = LeftMatrix.Load<BY_ROWS>(weightTile, (myRow + r * MATRIX_M) * PITCH + octet, PITCH);
+                weights[r] = LeftMatrix<Element>.Load<BY_ROWS>(weightTile, (myRow + r * MATRIX_M) * PITCH + octet, PITCH);
             [ForceUnroll]
             for (uint t = 0; t < TOKEN_MATRICES; t++)
             {
-                let inputs = RightMatrix.Load<BY_COLUMNS>(inputTile, t * MATRIX_N * PITCH + octet, PITCH);
+                let inputs = RightMatrix<Element>.Load<BY_COLUMNS>(inputTile, t * MATRIX_N * PITCH + octet, PITCH);
                 [ForceUnroll]
                 for (uint r = 0; r < ROW_MATRICES; r++)
-                    sums[t * ROW_MATRICES + r] = multiplyAdd(weights[r], inputs, sums[t * ROW_MATRICES + r]);
+                    sums[t * ROW_MATRICES + r] = multiplyAdd<Element>(weights[r], inputs, sums[t * ROW_MATRICES + r]);
             }
         }
         GroupMemoryBarrierWithGroupSync();

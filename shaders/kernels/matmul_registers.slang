@@ -7,32 +7,52 @@
 //    quad for each of eight multiplications, and `stage_halves` puts the activations in the same order.
 //  - Any row can be any line. So lines g and g + 8 are rows 2g and 2g + 1, and a thread ends up with whole pairs.
 //
-// Activations pass through shared memory in two buffers, 64 columns at a time. Each thread loads its share of the next
-// buffer, and its next weights, before it multiplies.
+// Activations pass through shared memory in two buffers, 64 columns at a time. While one is multiplied, the next is stored
+// and the one after that is on its way from memory, as are the next 128 columns' weights.
 import common.fragments;
 import common.matmul;
 
 extern struct Weights : IFormat;
+extern struct Element : IElement;
 extern struct Epilogue : IEpilogue;
 extern static const uint ROW_FRAGMENTS;
 extern static const uint TOKEN_FRAGMENTS;
 extern static const uint ROW_WARPS;
-extern static const bool DIRECT;
 
 [vk::push_constant] Matmul<Weights, Epilogue> arguments;
 
 static const uint TILE_FRAGMENTS = THREADS / WARP / ROW_WARPS * TOKEN_FRAGMENTS;
 static const uint STEPS = (GROUPS + 3) / 4;
 /// For each 16 tokens, a buffer has [octet of two][half of the tokens][lane].
-static const uint BUFFER = TILE_FRAGMENTS * 4 * WARP;
+static const uint FRAGMENT = 4 * WARP;
+static const uint BUFFER = TILE_FRAGMENTS * FRAGMENT;
 static const uint SHARE = BUFFER / THREADS;
 
 groupshared uint4 buffers[2 * BUFFER];
 
-uint4 loadInput(uint firstFragment, uint buffer, uint item)
+/// A thread's share of a buffer, on its way from device memory.
+struct Share
 {
-    let fragment = firstFragment + item / (4 * WARP);
-    return load4(arguments.staged + 4 * ((fragment * 2 * STEPS + buffer) * 4 * WARP + item % (4 * WARP)));
+    uint4 octets[SHARE];
+
+    /// `mine` is the thread's first octet of buffer 0.
+    __init(uint* mine, uint buffer)
+    {
+        let at = mine + min(buffer, 2 * STEPS - 1) * FRAGMENT * 4;
+        [ForceUnroll]
+        for (uint i = 0; i < SHARE; i++)
+            octets[i] = load4(at + distance(i * THREADS));
+    }
+
+    /// In words, from a buffer's first octet to this one.
+    static uint distance(uint octet) { return 4 * (octet / FRAGMENT * 2 * STEPS * FRAGMENT + octet % FRAGMENT); }
+
+    void store(uint buffer, uint thread)
+    {
+        [ForceUnroll]
+        for (uint i = 0; i < SHARE; i++)
+            buffers[buffer * BUFFER + i * THREADS + thread] = octets[i];
+    }
 }
 
 [numthreads(THREADS, 1, 1)]
@@ -51,13 +71,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [ForceUnroll]
     for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
         next[r] = arguments.load(myRow + r / 2 * 16 + r % 2, lane % 4);
-    if (!DIRECT)
-    {
-    [ForceUnroll]
-    for (uint i = 0; i < SHARE; i++)
-        buffers[i * THREADS + thread] = loadInput(firstFragment, 0, i * THREADS + thread);
-    GroupMemoryBarrierWithGroupSync();
-    }
+    let mine = arguments.staged + Share.distance(firstFragment * FRAGMENT + thread);
+    var share = Share(mine, 1);
+    Share(mine, 0).store(0, thread);
 
     Sums sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
     [ForceUnroll]
@@ -71,11 +87,10 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         [ForceUnroll]
         for (uint half = 0; half < 2; half++)
         {
-            uint4 share[SHARE];
-            [ForceUnroll]
-            for (uint i = 0; i < SHARE; i++)
-                share[i] = loadInput(firstFragment, min(2 * step + half + 1, 2 * STEPS - 1), i * THREADS + thread);
-            if (half == 1)  // by now half of the registers of `weights` are free
+            GroupMemoryBarrierWithGroupSync();
+            share.store(1 - half, thread);
+            share = Share(mine, 2 * step + half + 2);
+            if (half == 0)
             {
                 [ForceUnroll]
                 for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
@@ -85,20 +100,20 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             [ForceUnroll]
             for (uint octet = 0; octet < 2; octet++)
             {
-                Left left[2 * ROW_FRAGMENTS];
+                Left<Element> left[2 * ROW_FRAGMENTS];
                 [ForceUnroll]
                 for (uint i = 0; i < 2 * ROW_FRAGMENTS; i++)
                 {
                     let quad = 4 * half + 2 * octet + i % 2;
-                    left[i] = Left(uint4(weights[i / 2 * 2].halves(quad), weights[i / 2 * 2 + 1].halves(quad)));
+                    left[i] = Left<Element>(uint4(Element.quad(weights[i / 2 * 2], quad), Element.quad(weights[i / 2 * 2 + 1], quad)));
                 }
                 [ForceUnroll]
                 for (uint t = 0; t < TOKEN_FRAGMENTS; t++)
                 {
                     let at = ((myFragment + t) * 2 + octet) * 2 * WARP + lane;
-                    let near = DIRECT ? loadInput(firstFragment, 2 * step + half, at) : buffers[half * BUFFER + at];
-                    let far = DIRECT ? loadInput(firstFragment, 2 * step + half, at + WARP) : buffers[half * BUFFER + at + WARP];
-                    Right right[2] = { Right(uint4(near.xy, far.xy)), Right(uint4(near.zw, far.zw)) };
+                    let near = buffers[half * BUFFER + at];
+                    let far = buffers[half * BUFFER + at + WARP];
+                    Right<Element> right[2] = { Right<Element>(uint4(near.xy, far.xy)), Right<Element>(uint4(near.zw, far.zw)) };
                     [ForceUnroll]
                     for (uint i = 0; i < 2 * ROW_FRAGMENTS; i++)
                     {
@@ -107,14 +122,6 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
                         sums[t * ROW_FRAGMENTS + r].multiplyAdd(left[2 * r + quad], right[quad], thread);
                     }
                 }
-            }
-
-            if (!DIRECT)
-            {
-            [ForceUnroll]
-            for (uint i = 0; i < SHARE; i++)
-                buffers[(1 - half) * BUFFER + i * THREADS + thread] = share[i];
-            GroupMemoryBarrierWithGroupSync();
             }
         }
     }

@@ -3,8 +3,8 @@
 //
 // A few large workgroups stay for the whole matrix. Each stages the input in shared memory once. Then each *team* of
 // TEAM threads takes a set of 2 * PAIRS rows at a time: a thread multiplies every TEAM-th group of each row, and the
-// team adds up. A thread asks for its next DEPTH groups of each row before it does anything else that could wait,
-// the staging included, so that memory is never idle.
+// team adds up. A thread always has its next DEPTH groups of each row on their way, during the staging too, so that
+// memory is never idle.
 import common.activations;
 import common.epilogues;
 import common.operands;
@@ -57,20 +57,35 @@ struct SharedPieces : IPieces
     }
 }
 
-/// Returns the norm's factor.
-float stageInput(uint thread)
+/// A thread's share of the input, on its way to shared memory.
+struct Share
 {
-    if (SHARED_PIECES == 0)
-        return arguments.factors[0];
-    float squares = 0;
-    [unroll]
-    for (uint first = 0; first < OCTETS; first += THREADS)
+    static const uint SIZE = SHARED_PIECES == 0 ? 1 : (OCTETS + THREADS - 1) / THREADS;
+
+    Loaded octets[SIZE];
+
+    __init(uint thread)
     {
-        let octet = first + thread;
-        Operand.stage(SharedPieces(octet / 4), arguments.input.read(0, octet, squares), octet < OCTETS, thread);
+        [ForceUnroll]
+        for (uint i = 0; i < SIZE; i++)
+            octets[i] = arguments.input.load(0, i * THREADS + thread);
     }
-    GroupMemoryBarrierWithGroupSync();
-    return Input.factor(squares, thread);
+
+    /// Returns the norm's factor.
+    float stage(uint thread)
+    {
+        if (SHARED_PIECES == 0)
+            return arguments.factors[0];
+        float squares = 0;
+        [ForceUnroll]
+        for (uint i = 0; i < SIZE; i++)
+        {
+            let octet = i * THREADS + thread;
+            Operand.stage(SharedPieces(octet / 4), octets[i].weighted(squares), octet < OCTETS, thread);
+        }
+        GroupMemoryBarrierWithGroupSync();
+        return Input.factor(squares, thread);
+    }
 }
 
 Operand stagedInput(uint group, uint part)
@@ -82,42 +97,35 @@ Operand stagedInput(uint group, uint part)
 
 bool exists(uint group) { return GROUPS % SWEEP == 0 || group < GROUPS; }
 
-/// The weights that a thread has asked for: every TEAM-th group from `first`, of each row of a set.
-struct Sweep
+/// One group of each row of a set.
+struct Slice
 {
-    Weights weights[DEPTH][2 * PAIRS];
+    Weights weights[2 * PAIRS];
 
-    [mutating]
-    void load(uint set, uint first)
+    /// Past the edges this loads what is in the cache anyway. A branch around it would make compilers copy the
+    /// registers, and so wait for them.
+    __init(uint set, uint group)
     {
         [ForceUnroll]
-        for (uint step = 0; step < DEPTH; step++)
+        for (uint i = 0; i < 2 * PAIRS; i++)
         {
-            let group = exists(first + step * TEAM) ? first + step * TEAM : GROUPS - 1;
-            [ForceUnroll]
-            for (uint i = 0; i < 2 * PAIRS; i++)
-            {
-                let row = ROWS % (2 * PAIRS) == 0 ? set * 2 * PAIRS + i : min(set * 2 * PAIRS + i, ROWS - 1);
-                weights[step][i] = Weights.load(arguments.weights + row * Weights.rowWords(COLUMNS), COLUMNS, group);
-            }
+            let first = set < SETS ? set * 2 * PAIRS : 0;
+            let row = ROWS % (2 * PAIRS) == 0 ? first + i : min(first + i, ROWS - 1);
+            weights[i] = Weights.load(arguments.weights + row * Weights.rowWords(COLUMNS), COLUMNS, exists(group) ? group : GROUPS - 1);
         }
     }
 
-    void multiply(uint first, inout float2 sums[PAIRS])
+    void multiply(uint group, inout float2 sums[PAIRS])
     {
+        if (!exists(group))
+            return;
         [ForceUnroll]
-        for (uint step = 0; step < DEPTH; step++)
+        for (uint part = 0; part < Operand.PARTS; part++)
         {
-            if (!exists(first + step * TEAM))
-                continue;
+            let x = stagedInput(group, part);
             [ForceUnroll]
-            for (uint part = 0; part < Operand.PARTS; part++)
-            {
-                let x = stagedInput(first + step * TEAM, part);
-                [ForceUnroll]
-                for (uint i = 0; i < 2 * PAIRS; i++)
-                    sums[i / 2][i % 2] = Operand.decode(weights[step][i], part).multiplyAdd(x, sums[i / 2][i % 2]);
-            }
+            for (uint i = 0; i < 2 * PAIRS; i++)
+                sums[i / 2][i % 2] = Operand.decode(weights[i], part).multiplyAdd(x, sums[i / 2][i % 2]);
         }
     }
 }
@@ -129,15 +137,17 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let lane = thread % TEAM;
     let team = thread / TEAM * WORKGROUPS + workgroup.x;  // so that a last, partial round is spread over all cores
 
-    Sweep sweep;
-    if (team < SETS)
-        sweep.load(team, lane);
-    let factor = stageInput(thread);
+    let share = Share(thread);  // loads come back in order, so the input must not queue behind the weights
+    Slice slices[DEPTH];
+    [ForceUnroll]
+    for (uint i = 0; i < DEPTH; i++)
+        slices[i] = Slice(team, i * TEAM + lane);
+    let factor = share.stage(thread);
 
+    let end = TEAM > SUBGROUP_SIZE ? roundUp(SETS, TEAMS) : SETS;  // teams that add up through barriers stay together
     [loop]
-    for (uint round = 0; round < SETS; round += TEAMS)
+    for (uint set = team; set < end || SETS <= TEAMS; set += TEAMS)
     {
-        let set = round + team;
         float2 sums[PAIRS];
         uint2 fetched[PAIRS];
         [ForceUnroll]
@@ -147,15 +157,16 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             fetched[pair] = arguments.epilogue.fetch(0, arguments.firstOutput + 2 * min(set * PAIRS + pair, (ROWS - 1) / 2));
         }
 
-        if (set < SETS)
+        [loop]
+        for (uint first = 0; first < GROUPS; first += SWEEP)
         {
-            [loop]
-            for (uint first = 0; first < GROUPS; first += SWEEP)
+            let more = first + SWEEP < GROUPS;
+            [ForceUnroll]
+            for (uint i = 0; i < DEPTH; i++)
             {
-                sweep.multiply(first + lane, sums);
-                let more = first + SWEEP < GROUPS;
-                if (more || set + TEAMS < SETS)
-                    sweep.load(more ? set : set + TEAMS, more ? first + SWEEP + lane : lane);
+                slices[i].multiply(first + i * TEAM + lane, sums);
+                if (GROUPS > SWEEP || SETS > TEAMS)
+                    slices[i] = Slice(more ? set : set + TEAMS, (more ? first + SWEEP : 0) + i * TEAM + lane);
             }
         }
 
@@ -167,5 +178,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             if (lane == 0 && row < ROWS)
                 arguments.epilogue.finish(0, arguments.firstOutput + row, values, fetched[pair]);
         }
+        if (SETS <= TEAMS)
+            break;
     }
 }

@@ -32,6 +32,7 @@ groupshared uint chunks[CHUNKS];
 groupshared uint chunkCount;
 groupshared uint2 candidates[SHARED_CANDIDATES];
 groupshared uint candidateCount;
+groupshared uint2 measured[THREADS];
 groupshared uint histograms[DIGITS * BINS];
 groupshared uint winner;
 
@@ -69,11 +70,32 @@ struct Mass : IMeasure
     uint wanted(uint total) { return clamp(uint(ceil(total * share)), 1, total); }
 }
 
-/// The largest logit such that the candidates from there up measure what is wanted. It is found a digit at a time,
-/// from a histogram of the candidates that have the digits so far.
+/// `cut` for a candidate a thread: each adds up those above its own.
+[ForceInline]
+float cutFew<Measure : IMeasure>(Measure measure, uint thread)
+{
+    let count = candidateCount;
+    let logit = asfloat(candidates[min(thread, count - 1)].y);
+    measured[thread] = uint2(asuint(logit), measure.of(logit));
+    GroupMemoryBarrierWithGroupSync();
+    uint above = 0;
+    uint total = 0;
+    for (uint i = 0; i < count; i++)
+    {
+        above += asfloat(measured[i].x) > logit ? measured[i].y : 0;
+        total += measured[i].y;
+    }
+    GroupMemoryBarrierWithGroupSync();
+    return -reduce<Max, 1, THREADS>(above < measure.wanted(total) ? -logit : NO_LOGIT, thread, scratch);
+}
+
+/// The largest logit such that the candidates from there up measure what is wanted. Among many, it is found a digit
+/// at a time, from a histogram of the candidates that have the digits so far.
 [ForceInline]
 float cut<Measure : IMeasure>(Measure measure, uint thread)
 {
+    if (candidateCount <= THREADS)
+        return cutFew(measure, thread);
     for (uint i = thread; i < DIGITS * BINS; i += THREADS)
         histograms[i] = 0;
     GroupMemoryBarrierWithGroupSync();
@@ -118,9 +140,13 @@ float cut<Measure : IMeasure>(Measure measure, uint thread)
 float chooseChunks(float peak, uint k, uint thread)
 {
     uint higher = 0;
-    [unroll]
-    for (uint chunk = 0; chunk < CHUNKS; chunk++)
-        higher += peaks[chunk] > peak ? 1 : 0;
+    [loop]
+    for (uint first = 0; first < CHUNKS; first += 16)
+    {
+        [ForceUnroll]
+        for (uint i = 0; i < 16; i++)
+            higher += peaks[first + i] > peak ? 1 : 0;
+    }
     if (higher < k)
     {
         uint slot;
@@ -132,9 +158,26 @@ float chooseChunks(float peak, uint k, uint thread)
     return k <= CHUNKS ? bound : NO_LOGIT;
 }
 
+void addCandidates(uint quad, float4 logits, float least)
+{
+    [loop]
+    for (uint i = 0; i < 4; i++)
+    {
+        if (logits[i] < least || logits[i] == NO_LOGIT)
+            continue;
+        uint slot;
+        InterlockedAdd(candidateCount, 1, slot);
+        let entry = uint2(4 * quad + i, asuint(logits[i]));
+        if (slot < SHARED_CANDIDATES)
+            candidates[slot] = entry;
+        else
+            store2(arguments.overflow + 2 * slot, entry);
+    }
+}
+
 void collectCandidates(float least, uint thread)
 {
-    static const uint AT_ONCE = 8;  // loads in flight for each thread
+    static const uint AT_ONCE = 12;  // loads in flight for each thread
     let quads = chunkCount * CHUNK_QUADS;
     for (uint first = thread; first < quads; first += AT_ONCE * THREADS)
     {
@@ -148,21 +191,13 @@ void collectCandidates(float least, uint thread)
             logits[i] = arguments.sampling.quad(indices[i]);
         }
         [ForceUnroll]
-        for (uint i = 0; i < 4 * AT_ONCE; i++)
-        {
-            let logit = logits[i / 4][i % 4];
-            if (logit < least || logit == NO_LOGIT)
-                continue;
-            uint slot;
-            InterlockedAdd(candidateCount, 1, slot);
-            let entry = uint2(4 * indices[i / 4] + i % 4, asuint(logit));
-            if (slot < SHARED_CANDIDATES)
-                candidates[slot] = entry;
-            else
-                store2(arguments.overflow + 2 * slot, entry);
-        }
+        for (uint i = 0; i < AT_ONCE; i++)
+            if (largest(logits[i]) >= least)
+                addCandidates(indices[i], logits[i], least);
     }
-    AllMemoryBarrierWithGroupSync();
+    GroupMemoryBarrierWithGroupSync();
+    if (candidateCount > SHARED_CANDIDATES)
+        AllMemoryBarrierWithGroupSync();
 }
 
 uint mix(uint value)

@@ -1,13 +1,15 @@
-// Stages a linear layer's input as halves, for the matrix hardware. A workgroup for each row.
+// Stages a linear layer's input as 16-bit floats, for the matrix hardware. A workgroup for each row.
 //
 // Real models have activations beyond 65,504, so each row is scaled to fit. Its factor undoes that, and applies the norm.
 // A quad is stored as (0, 2, 1, 3), as weights decode. Rows are filled with zeros to a multiple of 128 values.
 import common.activations;
 import common.batch;
+import common.elements;
 import common.reduce;
 import common.subgroup;
 import common.words;
 
+extern struct Element : IElement;
 /// Rows one after the other, or else the order in which `matmul_registers` wants its fragments.
 extern static const bool FRAGMENT_ORDER;
 
@@ -34,6 +36,8 @@ uint place(uint row, uint octet)
     return (row / 16 * PADDED_OCTETS + octet / 16 * 16) * 16 + octet % 4 * 64 + row % 16 * 4 + octet / 4 % 4;
 }
 
+uint2 packQuad(float4 values) { return { Element.pack(values.xz), Element.pack(values.yw) }; }
+
 [numthreads(THREADS, 1, 1)]
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
@@ -48,7 +52,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [ForceUnroll]
     for (uint i = 0; i < SHARE; i++)
     {
-        values[i] = arguments.input.read(row, i * THREADS + thread, squares);
+        values[i] = arguments.input.load(row, i * THREADS + thread).weighted(squares);
         magnitude = max(magnitude, values[i].largestMagnitude());
     }
     let scale = reduce<Max, 1, THREADS>(magnitude, thread, magnitudes) / HEADROOM;
@@ -59,7 +63,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         let octet = i * THREADS + thread;
         let scaled = values[i].times(1 / scale);
         if (octet < PADDED_OCTETS)
-            store4(arguments.staged + 4 * place(row, octet), Octet(scaled.low.xzyw, scaled.high.xzyw).halves());
+            store4(arguments.staged + 4 * place(row, octet), uint4(packQuad(scaled.low), packQuad(scaled.high)));
     }
     let factor = Input.factor(squares, thread) * scale;
     if (thread == 0)

@@ -28,7 +28,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     {
         let octet = first + thread;
         let group = DevicePieces(arguments.staged, Operand.PIECES, row, octet / 4);
-        Operand.stage(group, arguments.input.read(row, octet, squares), octet < OCTETS, thread);
+        Operand.stage(group, arguments.input.load(row, octet).weighted(squares), octet < OCTETS, thread);
     }
     let factor = Input.factor(squares, thread);
     if (thread == 0)

@@ -72,7 +72,7 @@ PREFILL = [(0, 20), (130, 20), (61, 7), (149, 1)]
 @pytest.mark.parametrize("kv_type", KV_FORMATS)
 def test_every_kv_format(kv_type):
     with open_rig() as rig:
-        rig.force(ScalarTile(64, 8, 3, splits=4, least_span=16))
+        rig.force(ScalarTile(64, 8, 4, splits=4))
         check(rig, Heads(6, 2, 64), kv_type, DECODE, FLOATS)
 
 
@@ -86,10 +86,10 @@ def test_head_sizes_with_the_default_tiles(size, batches, count):
 @pytest.mark.parametrize(
     ("heads", "tile", "batches", "count", "disabled"),
     [
-        (Heads(7, 1, 64, window=37), ScalarTile(64, 4, 2, splits=3, least_span=8), DECODE, 1, []),
-        (Heads(3, 3, 64, window=9), ScalarTile(64, 8, 2, sets=8), PREFILL, 20, []),
+        (Heads(7, 1, 64, window=37), ScalarTile(64, 4, 2, splits=3), DECODE, 1, []),
+        (Heads(3, 3, 64, window=9), ScalarTile(64, 8, 8, sets=8), PREFILL, 20, []),
         (Heads(4, 1, 128), ScalarTile(64, 16, 2, sets=2), PREFILL, 20, []),
-        (Heads(4, 2, 64), ScalarTile(32, 8, 1, splits=4, least_span=16), DECODE, 1, ["subgroups"]),
+        (Heads(4, 2, 64), ScalarTile(32, 8, 2, splits=4, ahead=True), DECODE, 1, ["subgroups"]),
     ],
     ids=["window-decode", "window-prefill", "sets-and-streams", "no-subgroups"],
 )
@@ -132,10 +132,11 @@ def test_projection_rotates_far_positions_precisely(kv_type, tokens):
     frequencies = 10000.0 ** -(np.arange(8) / 8)  # only 16 of the 24 dimensions turn
     with open_rig(disabled=["coopmat"]) as rig:
         cache = KvCache.allocate(rig.workspace, heads, KV_FORMATS[kv_type], start + tokens)
-        step, rope = rig.step(tokens, start=start), rig.loader.array(turns(frequencies, 24))
-        queries = project(step, rig.rows(x), None, rig.loader.stacked(tensor), None, rope, cache)
+        count = 32 if tokens > 1 else 1
+        step, rope = rig.step(count, tokens, start), rig.loader.array(turns(frequencies, 24))
+        queries = project(step, rig.rows(x, count), None, rig.loader.stacked(tensor), None, rope, cache)
         rig.run(step.stages)
-        queries = queries.view(np.float32).reshape(tokens, 2, -1).copy()
+        queries = queries.view(np.float32).reshape(count, 2, -1)[:tokens].copy()
         keys, values = (cached(cache, buffer, start + tokens)[start:] for buffer in (cache.keys, cache.values))
 
     plain = (x @ weights.T).reshape(tokens, 4, 24)

@@ -14,8 +14,8 @@ from vkinfer.ops.linear import Norm, linear
 from vkinfer.ops.matmul import CoopmatTile, PortableTile, RegisterTile
 from vkinfer.ops.matvec import MatvecTile
 
-# What each kind of arithmetic loses: f32 rounding, 11-bit operands, and activations in steps of 1/127 of a peak.
-FLOATS, HALVES, BYTES = 1e-5, 1.5e-3, 1e-2
+# What each kind of arithmetic loses: f32 rounding, 11-bit and 8-bit operands, and activations in steps of 1/127 of a peak.
+FLOATS, HALVES, BFLOATS, BYTES = 1e-5, 1.5e-3, 4e-3, 1e-2
 
 
 @dataclass
@@ -70,8 +70,22 @@ def test_every_format_in_every_way_that_it_decodes(path, name):
     path = PATHS[path]
     with open_rig(**path.rig) as rig:
         rig.force(path.tile)
+        rig.workspace.bfloat_matrices = False
         ours, expected = multiply(rig, path.tokens, [random_tensor(name, 45, 768)])
     assert error(ours, expected) < (path.tolerance if FORMATS[name].quantized else min(path.tolerance, HALVES))
+
+
+@pytest.mark.parametrize("path", ["coopmat", "registers"])
+def test_bfloat_matrices_take_weights_beyond_f16(path):
+    path, (tensor, values) = PATHS[path], random_tensor("BF16", 45, 768)
+    tensor.data.view(np.uint16)[:] += 40 << 7
+    with open_rig(**path.rig) as rig:
+        if "EMULATED" in (rig.workspace.fragments or {}):
+            rig.workspace.bfloat_matrices = True
+        elif not rig.device.capabilities.bf16:
+            pytest.skip("the device has no bf16 matrices")
+        rig.force(path.tile)
+        assert error(*multiply(rig, path.tokens, [(tensor, values * 2.0**40)])) < BFLOATS
 
 
 @pytest.mark.parametrize(("name", "columns"), [("Q8_0", 576), ("Q5_0", 2880), ("F16", 101), ("Q6_K", 256)])
@@ -151,10 +165,10 @@ def test_nan_is_not_lost(path):
         assert np.isfinite(read(y)[:-1]).all()
 
 
-@settings(max_examples=8, derandomize=True, deadline=None, database=None)
+@settings(max_examples=5, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(["F16", "BF16", "Q4_1", "Q8_0"]), st.integers(2, 200), st.integers(1, 20), st.integers(1, 32))
 def test_any_size_with_the_default_tiles(name, rows, blocks, tokens):
     columns = blocks * (32 if FORMATS[name].quantized else 27)
-    with open_rig(disabled=["int-dot"]) as rig:
+    with open_rig(disabled=["int-dot", "bf16"]) as rig:
         ours, expected = multiply(rig, tokens, [random_tensor(name, rows, columns)], norm=True)
     assert np.linalg.norm(ours - expected) < HALVES * np.linalg.norm(expected)

@@ -58,13 +58,15 @@ def _counts(text: str, flag: str) -> list[int]:
 
 
 def _measure(model: "Model", test: "Test", repetitions: int, profiled: bool) -> Result:
-    from vkinfer.engine.bench import tokens_per_second
+    from vkinfer.engine.bench import tokens_per_second, warm_up
     from vkinfer.engine.trial import profile
 
     task, runs, speeds = f"Timing {label(test)}", 1 + repetitions, []
-    for run in range(runs):
+    bars(task, 0, runs)
+    warm_up(model, test)
+    for run in range(1, runs):
         bars(task, run, runs)
         speeds.append(tokens_per_second(model, test))
     bars(task, runs, runs)
     kernels = profile(model, test.prompt or 1, test.depth + test.generated // 2) if profiled else []
-    return Result(test, speeds[1:], kernels)  # the first run compiles, and warms the GPU up
+    return Result(test, speeds, kernels)

@@ -30,10 +30,22 @@ def random_tokens(model: Model, count: int) -> list[int]:
     return tokens
 
 
+def warm_up_seconds(model: Model) -> float:
+    """An idle GPU takes this long to reach its full clock."""
+    return 0.0 if model.runner.device.capabilities.cpu else 1.5
+
+
+def warm_up(model: Model, test: Test) -> None:
+    tokens_per_second(model, test)  # compiles, while the GPU idles
+    end = time.perf_counter() + warm_up_seconds(model)
+    while time.perf_counter() < end:
+        tokens_per_second(model, test)
+
+
 def tokens_per_second(model: Model, test: Test) -> float:
     """One repetition, through the loop that `generate` uses, with default sampling and end tokens ignored.
 
-    The context is filled, if it isn't already, outside the time. The first repetition also compiles.
+    The context is filled, if it isn't already, outside the time.
     """
     tokens = random_tokens(model, test.depth + max(test.prompt, 1))
 

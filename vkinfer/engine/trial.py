@@ -10,15 +10,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from vkinfer.engine.bench import random_tokens
+from vkinfer.engine.bench import random_tokens, warm_up_seconds
 from vkinfer.engine.model import Model
 from vkinfer.engine.runner import BATCH_SIZES, StepKind
 from vkinfer.gpu.program import Program
 from vkinfer.gpu.transfer import download
 from vkinfer.ops.sample import Sampling
 from vkinfer.ops.step import Step
-
-_WARM_UP_SECONDS = 2.0  # an idle GPU takes this long to reach its full clock
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Trial:
     """A step over `count` random tokens, at most a batch, after `depth` tokens that are really in the cache."""
 
     def __init__(self, model: Model, count: int, depth: int) -> None:
-        self._runner, self._depth = model.runner, depth
+        self._runner, self._depth, self._warm_up = model.runner, depth, warm_up_seconds(model)
         count = min(count, BATCH_SIZES[-1])
         tokens = random_tokens(model, depth + count)
         self._batch = tokens[depth:]
@@ -70,7 +68,7 @@ class Trial:
         return statistics.median(times)
 
     def warm_up(self, program: Program) -> None:
-        self.run(program, 0 if self._runner.device.capabilities.cpu else _WARM_UP_SECONDS)
+        self.run(program, self._warm_up)
 
     def logits(self) -> NDArray[np.float32]:
         """Of the last run."""

@@ -25,6 +25,7 @@ def _bf16_features() -> Handle:
 
 
 _BF16_TYPE, _BF16_MATRICES = 4, 6  # the words of that structure that hold its two flags
+_BF16_COMPONENT = 1000141000
 
 
 def _link(*structures: Handle) -> None:
@@ -105,7 +106,8 @@ class PhysicalDevice:
         features.features.robustBufferAccess = has_coopmat.cooperativeMatrixRobustBufferAccess = False
         has12.bufferDeviceAddressCaptureReplay = has12.bufferDeviceAddressMultiDevice = False
 
-        compute = vk.VK_SHADER_STAGE_COMPUTE_BIT
+        compute, has_matrices = vk.VK_SHADER_STAGE_COMPUTE_BIT, has_coopmat.cooperativeMatrix and has12.vulkanMemoryModel
+        shapes = self._matrix_shapes(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if has_matrices else ()
         return Description(
             name=name,
             vendor=basic.vendorID,
@@ -135,18 +137,19 @@ class PhysicalDevice:
                 and v11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
             ),
             fp16=bool(has12.shaderFloat16 and has12.shaderSubgroupExtendedTypes and has11.storageBuffer16BitAccess),
-            bf16_matrices=bool(has_bf16[_BF16_TYPE] and has_bf16[_BF16_MATRICES]),
+            bf16_matrices=bool(has_bf16[_BF16_TYPE] and has_bf16[_BF16_MATRICES] and shapes)
+            and set(shapes) <= set(self._matrix_shapes(_BF16_COMPONENT)),
             int_dot=bool(has_dot.shaderIntegerDotProduct),
             int_dot_accelerated=bool(dot.integerDotProduct4x8BitPackedSignedAccelerated),
             mixed_dot_accelerated=bool(dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
-            matrix_shapes=self._matrix_shapes() if has_coopmat.cooperativeMatrix and has12.vulkanMemoryModel else (),
+            matrix_shapes=shapes,
             cores=(os.cpu_count() or 1) if kind == Kind.CPU else nvidia.shaderSMCount or amd2.activeComputeUnitCount,
             warps_per_core=nvidia.shaderWarpsPerSM,
             wavefronts_per_simd=amd.wavefrontsPerSimd,
         )
 
-    def _matrix_shapes(self) -> tuple[MatrixShape, ...]:
-        half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+    def _matrix_shapes(self, narrow: int) -> tuple[MatrixShape, ...]:
+        single = vk.VK_COMPONENT_TYPE_FLOAT32_KHR
         offers = listed(
             extension_function(instance(), "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"),
             "VkCooperativeMatrixPropertiesKHR",
@@ -157,7 +160,7 @@ class PhysicalDevice:
             MatrixShape(o.MSize, o.NSize, o.KSize)
             for o in offers
             if (o.AType, o.BType, o.CType, o.ResultType, o.scope)
-            == (half, half, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
+            == (narrow, narrow, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
         )
 
 

@@ -1,11 +1,13 @@
 """Causal attention over a KV cache."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, starmap
 
-from vkinfer.gpu.commands import Argument, Dispatch, Out
-from vkinfer.gpu.kernel import Constant, kernel
+from vkinfer.gpu.capabilities import Capabilities
+from vkinfer.gpu.commands import Dispatch, Out
+from vkinfer.gpu.kernel import Constant, Kernel, kernel
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import divide_up, power_of_two_from
 from vkinfer.ops.formats import KvFormat
@@ -27,27 +29,30 @@ class ScalarTile:
     queries: int
     sets: int = 1
     splits: int = 1
-    least_span: int = 1
+    ahead: bool = False
 
-    def dispatch(
-        self, step: Step, cache: KvCache, constants: dict[str, Constant], arguments: tuple[Argument, ...]
-    ) -> Dispatch:
-        heads, size = cache.heads, self.sets * self.queries
-        tiles = divide_up(step.count * heads.count // heads.kv_count, size)
-        slots = heads.kv_count * tiles if self.splits > 1 else 1
-        partials = step.workspace.scratch("partial attention", slots * self.splits * size * (cache.dims + 4) * 4)
-        finished = step.workspace.scratch("finished splits", slots * 4, zeroed=True)
-        variant = kernel(
+    @property
+    def size(self) -> int:
+        return self.sets * self.queries
+
+    def near(self, capabilities: Capabilities) -> int:
+        return min(max(capabilities.subgroup_size, self.lanes * self.sets), self.threads)
+
+    def shared_memory(self, dims: int, capabilities: Capabilities) -> int:
+        parts, shuffles = self.threads // self.near(capabilities), self.lanes <= capabilities.subgroup_size
+        return (parts * self.size * (dims + 4) * 4 if parts > 1 else 0) + (0 if shuffles else 20 * self.threads)
+
+    def kernel(self, workspace: Workspace, constants: dict[str, Constant]) -> Kernel:
+        return kernel(
             "attention_scalar",
             **constants,
             THREADS=self.threads,
             LANES=self.lanes,
             QUERIES=self.queries,
             SETS=self.sets,
-            SPLITS=self.splits,
-            LEAST_SPAN=self.least_span,
+            NEAR=self.near(workspace.capabilities),
+            AHEAD=self.ahead,
         )
-        return Dispatch(variant, (heads.kv_count, tiles, self.splits), (Out(partials), Out(finished), *arguments))
 
 
 @dataclass(frozen=True)
@@ -57,16 +62,20 @@ class FragmentTile:
     warps: int
     keys: int
 
-    def shared_memory(self, dims: int) -> int:
+    @property
+    def size(self) -> int:
+        return 16 * self.warps
+
+    @property
+    def splits(self) -> int:
+        return 1
+
+    def shared_memory(self, dims: int, capabilities: Capabilities) -> int:
         return 2 * self.keys * (2 * dims + 16)
 
-    def dispatch(
-        self, step: Step, cache: KvCache, constants: dict[str, Constant], arguments: tuple[Argument, ...]
-    ) -> Dispatch:
-        heads, orders = cache.heads, step.workspace.fragments or {}
-        variant = kernel("attention_registers", **constants, **orders, THREADS=WARP * self.warps, KEYS=self.keys)
-        tiles = divide_up(step.count * heads.count // heads.kv_count, 16 * self.warps)
-        return Dispatch(variant, (heads.kv_count, tiles), arguments)
+    def kernel(self, workspace: Workspace, constants: dict[str, Constant]) -> Kernel:
+        orders = workspace.fragments or {}
+        return kernel("attention_registers", **constants, **orders, THREADS=WARP * self.warps, KEYS=self.keys)
 
 
 AttentionTile = ScalarTile | FragmentTile
@@ -80,53 +89,62 @@ class Attention:
     deep: bool
 
     def default(self, workspace: Workspace) -> AttentionTile:
+        return self._fitting(self._preferred(workspace), workspace)[0]
+
+    def candidates(self, workspace: Workspace) -> list[AttentionTile]:
+        default = self.default(workspace)
+        if isinstance(default, FragmentTile):
+            return self._fitting(starmap(FragmentTile, product((4, 8), (32, 64))), workspace)
+        if workspace.capabilities.cpu:
+            return [default]
+        most_threads = workspace.capabilities.max_threads
+        lanes = [count for count in (default.lanes * 2, default.lanes, default.lanes // 2) if 1 < count <= 32]
+        if self.tokens > 1:
+            tiles = [ScalarTile(t, n, q, t // n) for t, n, q in product((128, 256), lanes, (4, 8))]
+        else:
+            splits = {divide_up(default.splits, 2), default.splits, 2 * default.splits} if self.deep else {1}
+            sizes = product((128, 256, 512), lanes, sorted(splits))
+            tiles = [replace(default, threads=t, lanes=n, splits=s) for t, n, s in sizes]
+        return self._fitting((t for t in tiles if t.threads <= most_threads and t.queries <= t.lanes), workspace)
+
+    def _preferred(self, workspace: Workspace) -> list[AttentionTile]:
+        """Best first. The later ones take less shared memory."""
         capabilities, dims = workspace.capabilities, self.format.dims(self.heads.size)
-        sharing = self.heads.count // self.heads.kv_count
         # Halves can't hold what bf16 can, and a larger head's results don't fit in registers.
         in_halves = self.format.narrow_float != "BFloat" and dims <= 256
         if self.tokens > 1 and workspace.fragments and capabilities.matrix_attention and in_halves:
-            tiles = [FragmentTile(8 if self.tokens > 128 else 4, keys) for keys in (64, 32, 16)]
-            return next(tile for tile in tiles if tile.shared_memory(dims) <= capabilities.shared_memory)
+            return [FragmentTile(8 if self.tokens > 128 else 4, keys) for keys in (32, 16)]
 
         lanes = min(power_of_two_from(dims // 8), 32)  # an octet for each thread
-        queries = max(count for count in (1, 2, 3, 4) if sharing % count == 0) if dims <= 256 else 1
+        sharing = self.heads.count // self.heads.kv_count
+        queries = min(power_of_two_from(sharing), lanes, 4 if dims <= 256 else 2)
         if capabilities.cpu:
             threads = max(8, capabilities.subgroup_size)
+            lanes = min(lanes, threads)
             if self.tokens > 1:
-                return ScalarTile(threads, min(lanes, threads), 4 if dims <= 128 else 1, threads // min(lanes, threads))
-            return ScalarTile(threads, min(lanes, threads), queries, splits=16, least_span=256)
+                return [ScalarTile(threads, lanes, min(lanes, 4) if dims <= 128 else 1, threads // lanes)]
+            return [ScalarTile(threads, lanes, queries, splits=16 if self.deep else 1)]
         if self.tokens > 1:
-            return ScalarTile(128, lanes, 4 if dims <= 256 else 2, 128 // lanes)
-        threads = min(256, capabilities.max_threads)
+            return [ScalarTile(128, lanes, min(lanes, 4 if dims <= 256 else 2), 128 // lanes)]
+        sizes = [size for size in (256, 128, 64, 32) if size <= capabilities.max_threads]
         if not self.deep:
-            return ScalarTile(threads, lanes, 1)
-        splits = divide_up(2 * capabilities.cores, self.heads.count // queries)
-        return ScalarTile(threads, lanes, queries, splits=splits, least_span=64)
+            return [ScalarTile(size, lanes, 1, ahead=True) for size in sizes]
+        splits = divide_up(2 * capabilities.cores, self.heads.kv_count * divide_up(sharing, queries))
+        return [ScalarTile(size, lanes, queries, splits=splits) for size in sizes]
 
-    def candidates(self, workspace: Workspace) -> list[AttentionTile]:
-        default, dims = self.default(workspace), self.format.dims(self.heads.size)
-        if isinstance(default, FragmentTile):
-            tiles = [FragmentTile(warps, keys) for warps, keys in product((4, 8), (32, 64, 128))]
-            return [tile for tile in tiles if tile.shared_memory(dims) <= workspace.capabilities.shared_memory]
-        if workspace.capabilities.cpu:
-            return [default]
-        sizes = [size for size in (128, 256, 512) if size <= workspace.capabilities.max_threads]
-        lanes = [default.lanes, default.lanes // 2]
-        if self.tokens > 1:
-            return [
-                ScalarTile(t, n, q, t // n) for t, n, q in product(sizes[:2], [*lanes, default.lanes // 4], (2, 4)) if n
-            ]
-        if not self.deep:
-            return [ScalarTile(t, n, 1) for t, n in product([*sizes, 1024], lanes)]
-        splits = (max(1, default.splits // 2), default.splits - 1, 2 * default.splits - 2)
-        return [replace(default, threads=t, lanes=n, splits=s) for t, n, s in product(sizes, lanes, splits) if s]
+    def _fitting(self, tiles: Iterable[AttentionTile], workspace: Workspace) -> list[AttentionTile]:
+        capabilities, dims = workspace.capabilities, self.format.dims(self.heads.size)
+        return [tile for tile in tiles if tile.shared_memory(dims, capabilities) <= capabilities.shared_memory]
 
 
 def attend(step: Step, queries: Buffer, cache: KvCache, scale: float) -> Rows:
     """The batch's keys and values must be in the cache already."""
-    heads = cache.heads
+    heads, workspace = cache.heads, step.workspace
+    seen = min(step.depth + (step.count + 1) // 2, heads.window or cache.capacity)
+    tile = step.tile("attention", Attention(heads, cache.format, step.count, step.count == 1 and seen > SHALLOW))
     output = step.rows("attention", step.count, heads.count * heads.size)
-    tile = step.tile("attention", Attention(heads, cache.format, step.count, step.count == 1 and step.depth >= SHALLOW))
+    slots = step.count * heads.count * tile.splits if tile.splits > 1 else 0
+    partials = workspace.scratch("partial attention", slots * (cache.dims + 4) * 4)
     constants: dict[str, Constant] = {
         "Kv": cache.format.slang_type,
         "HEADS": heads.count,
@@ -135,13 +153,14 @@ def attend(step: Step, queries: Buffer, cache: KvCache, scale: float) -> Rows:
         "DIMS": cache.dims,
         "WINDOW": heads.window,
         "SCALE": scale * math.log2(math.e),
+        "SPLITS": tile.splits,
     }
-    arguments = (step.batch, queries, cache.keys, cache.values, Out(output.buffer), cache.capacity)
-    seen = min(step.depth + (step.count + 1) // 2, heads.window or cache.capacity)
-    step.add(
-        "attention",
-        tile.dispatch(step, cache, constants, arguments),
-        bytes=seen * heads.bytes_per_position(cache.format),
-        flops=4 * step.count * seen * heads.count * heads.size,
-    )
+    arguments = (step.batch, queries, cache.keys, cache.values, Out(output.buffer), Out(partials), cache.capacity)
+    tiles = divide_up(step.count * heads.count // heads.kv_count, tile.size)
+    dispatch = Dispatch(tile.kernel(workspace, constants), (heads.kv_count, tiles, tile.splits), arguments)
+    flops = 4 * step.count * seen * heads.count * heads.size
+    step.add("attention", dispatch, bytes=seen * heads.bytes_per_position(cache.format), flops=flops)
+    if tile.splits > 1:
+        merge = kernel("attention_merge", **constants, THREADS=step.threads(32))
+        step.add("attention merge", Dispatch(merge, (cache.dims // 16, heads.count, step.count), arguments))
     return output

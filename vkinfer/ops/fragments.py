@@ -13,16 +13,18 @@ from vkinfer.gpu.memory import Arena
 from vkinfer.gpu.transfer import download
 
 WARP = 32
+HALF, BFLOAT = "HalfElement", "BFloatElement"
+"""The types of `elements.slang`."""
 _USES = ("LEFT_ORDER", "RIGHT_ORDER", "SUM_ORDER")
 
 
-def probe_fragments(device: Device) -> dict[str, int] | None:
+def probe_fragments(device: Device, element: str) -> dict[str, int] | None:
     """The module's constants, or None if it can't be used on this device."""
     if device.capabilities.coopmat != MatrixShape(16, 16, 16) or device.capabilities.subgroup_size != WARP:
         return None
     with closing(Arena(device)) as arena:
         elements = arena.allocate(len(_USES) * WARP * 8 * 4)
-        probe = Dispatch(kernel("probe_fragments", THREADS=WARP), (1,), [Out(elements)])
+        probe = Dispatch(kernel("probe_fragments", THREADS=WARP, Element=element), (1,), [Out(elements)])
         held = download(device, elements, [Stage("probe", [probe])]).view(np.float32).reshape(len(_USES), WARP, 8)
     orders = {use: order for use, seen in zip(_USES, held, strict=True) if (order := pair_order(seen)) is not None}
     return orders if len(orders) == len(_USES) else None

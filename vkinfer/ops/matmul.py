@@ -1,7 +1,7 @@
 """Many tokens through a linear layer, by the best of three kernels that the device can run."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import product, starmap
 
 from vkinfer.gpu.commands import Dispatch
 from vkinfer.gpu.kernel import Constant, kernel
@@ -9,7 +9,7 @@ from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import divide_up
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.formats import Format
-from vkinfer.ops.fragments import WARP
+from vkinfer.ops.fragments import BFLOAT, HALF, WARP
 from vkinfer.ops.staging import INT8, Input, Operand, operand_for
 from vkinfer.ops.step import Step
 from vkinfer.ops.weights import Matrix
@@ -35,7 +35,6 @@ class RegisterTile:
     token_fragments: int
     row_warps: int
     token_warps: int = 1
-    direct: bool = False
 
     @property
     def rows(self) -> int:
@@ -45,16 +44,17 @@ class RegisterTile:
     def tokens(self) -> int:
         return 16 * self.token_fragments * self.token_warps
 
-    def plan(self, step: Step, input: Input, operand: Operand) -> Plan:
+    def plan(self, step: Step, input: Input, problem: "Matmul") -> Plan:
         constants: dict[str, Constant] = {
             **(step.workspace.fragments or {}),
             "THREADS": WARP * self.row_warps * self.token_warps,
             "ROW_FRAGMENTS": self.row_fragments,
             "TOKEN_FRAGMENTS": self.token_fragments,
             "ROW_WARPS": self.row_warps,
-            "DIRECT": self.direct,
+            "Element": problem.element(step.workspace),
         }
-        return Plan("matmul_registers", self.rows, self.tokens, input.stage_halves(step, self.tokens, True), constants)
+        staged = input.stage_halves(step, problem.element(step.workspace), self.tokens, fragment_order=True)
+        return Plan("matmul_registers", self.rows, self.tokens, staged, constants)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class CoopmatTile:
     tokens: int
     subgroups: int
 
-    def plan(self, step: Step, input: Input, operand: Operand) -> Plan:
+    def plan(self, step: Step, input: Input, problem: "Matmul") -> Plan:
         capabilities = step.workspace.capabilities
         assert capabilities.coopmat is not None
         constants: dict[str, Constant] = {
@@ -75,8 +75,10 @@ class CoopmatTile:
             "MATRIX_K": capabilities.coopmat.k,
             "TILE_ROWS": self.rows,
             "TILE_TOKENS": self.tokens,
+            "Element": problem.element(step.workspace),
         }
-        return Plan("matmul_coopmat", self.rows, self.tokens, input.stage_halves(step, 1, False), constants)
+        staged = input.stage_halves(step, problem.element(step.workspace), 1, fragment_order=False)
+        return Plan("matmul_coopmat", self.rows, self.tokens, staged, constants)
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class PortableTile:
     def shared_memory(self, operand: Operand) -> int:
         return self.step * operand.pieces * (self.rows + self.tokens + 1) * 16
 
-    def plan(self, step: Step, input: Input, operand: Operand) -> Plan:
+    def plan(self, step: Step, input: Input, problem: "Matmul") -> Plan:
+        operand = problem.operand
         constants: dict[str, Constant] = {
             "THREADS": self.rows // (2 * self.thread_pairs) * self.tokens // self.thread_tokens,
             "Operand": operand.slang_type,
@@ -116,6 +119,9 @@ class Matmul:
     columns: int
     tokens: int
 
+    def element(self, workspace: Workspace) -> str:
+        return BFLOAT if all(format.name == "BF16" for format in self.formats) and workspace.bfloat_matrices else HALF
+
     def default(self, workspace: Workspace) -> MatmulTile:
         capabilities = workspace.capabilities
         if workspace.fragments:
@@ -126,60 +132,42 @@ class Matmul:
             return PortableTile(8 * capabilities.subgroup_size if capabilities.subgroup_size > 8 else 64, 16, 4, 16, 1)
         if capabilities.coopmat:
             return CoopmatTile(128, min(self.tokens, 64), 4)
-        tokens = min(self.tokens, 64)
-        return PortableTile(128, tokens, 2, 8, 2 if self.operand == INT8 else 1)
+        return PortableTile(64, min(self.tokens, 64), 2, 8, 2 if self.operand == INT8 else 1)
 
     def _register_tile(self, cores: int) -> RegisterTile:
         if self.tokens <= 32:
             return RegisterTile(1, 2, 2)
-        wide = RegisterTile(2, 8, 8)
-        if self._workgroups(wide) >= 2 * cores and all(format.quantized for format in self.formats):
-            return wide
-        return RegisterTile(2, 4, 4) if self._workgroups(RegisterTile(2, 4, 4)) >= cores else RegisterTile(1, 4, 4)
+        bits = max(format.bits for format in self.formats)
+        heights = (1, 2, 3) if bits <= 6 else (1, 2) if bits <= 16 else (1,)  # as many rows as registers hold
+
+        def cost(tile: RegisterTile) -> float:
+            """A core runs two workgroups at a time, and a last wave takes as long as a full one."""
+            return divide_up(self._workgroups(tile), 2 * cores) * (tile.row_fragments + 0.4)
+
+        return min((RegisterTile(height, 4, 4) for height in heights), key=cost)
 
     def _workgroups(self, tile: MatmulTile) -> int:
         return divide_up(self.rows, tile.rows) * divide_up(self.tokens, tile.tokens)
 
     def candidates(self, workspace: Workspace) -> list[MatmulTile]:
-        default, tiles = self.default(workspace), list[MatmulTile]()
-        match default:
+        tiles: list[MatmulTile]
+        match self.default(workspace):
             case RegisterTile():
-                shapes = [
-                    (2, 8, 8, 1),
-                    (2, 8, 4, 1),
-                    (2, 4, 4, 1),
-                    (2, 4, 8, 1),
-                    (2, 4, 4, 2),
-                    (1, 8, 8, 1),
-                    (1, 8, 4, 1),
-                ]
-                shapes += [(4, 4, 4, 1), (4, 4, 2, 2), (1, 4, 4, 1), (1, 2, 2, 1), (1, 2, 4, 1)]
-                tiles += [RegisterTile(*shape, direct) for shape in shapes for direct in (False, True)]
+                shapes = [(1, 2, 2), (1, 2, 4), (2, 2, 4), (1, 4, 4), (2, 4, 4), (3, 4, 4), (2, 4, 8), (2, 8, 8)]
+                tiles = list(starmap(RegisterTile, shapes))
             case CoopmatTile():
-                tiles += [
-                    CoopmatTile(64, 64, 4),
-                    CoopmatTile(128, 32, 4),
-                    CoopmatTile(128, 64, 4),
-                    CoopmatTile(64, 64, 2),
-                ]
+                tiles = list(starmap(CoopmatTile, [(64, 32, 4), (128, 32, 4), (64, 64, 2), (64, 64, 4), (128, 64, 4)]))
             case PortableTile():
-                shapes = [
-                    (128, 128, 2, 16),
-                    (128, 64, 2, 8),
-                    (128, 64, 2, 16),
-                    (128, 128, 4, 8),
-                    (64, 64, 2, 8),
-                    (64, 32, 1, 8),
-                ]
-                portable = [PortableTile(*shape, step) for shape, step in product(shapes, (1, 2, 4))]
-                tiles += [t for t in portable if t.shared_memory(self.operand) <= workspace.capabilities.shared_memory]
+                sizes = [(64, 32, 1, 8), (64, 32, 2, 8), (64, 64, 2, 8), (128, 64, 2, 16), (128, 128, 4, 8)]
+                portable = [PortableTile(*size, step) for size, step in product(sizes, (1, 2, 4))]
+                tiles = [t for t in portable if t.shared_memory(self.operand) <= workspace.capabilities.shared_memory]
         return [tile for tile in tiles if self.tokens // 8 <= tile.tokens <= self.tokens]
 
 
 def matmul(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list[Dispatch]:
     operand, tokens = operand_for(matrix, step.workspace.capabilities), input.rows.count
     problem = Matmul(tuple(part.format for part in matrix.parts), operand, matrix.rows, matrix.columns, tokens)
-    plan = step.tile(input.layer, problem).plan(step, input, operand)
+    plan = step.tile(input.layer, problem).plan(step, input, problem)
     constants = {"COLUMNS": matrix.columns, "Epilogue": epilogue.slang_type, **plan.constants}
     return [
         Dispatch(

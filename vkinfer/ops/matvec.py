@@ -42,18 +42,19 @@ class Matvec:
             threads = max(8, capabilities.subgroup_size)
             rounds = divide_up(self.rows * self.groups, threads * 8 * capabilities.cores)
             return MatvecTile(threads, 1, 4, 1, divide_up(rounds, _CPU_LOOP_BUDGET), fused=False)
-        team = min(32, power_of_two_from(self.groups))
-        sets_per_core = divide_up(self.rows, 2 * capabilities.cores)
-        threads = min(1024 if sets_per_core > 16 else 512, capabilities.max_threads)
-        bits = max(format.bits for format in self.formats)
-        depth = max(1, min(divide_up(self.groups, team), 4, 32768 // threads // 2 // (bits + 4)))
-        return MatvecTile(threads, team, 1, depth)
+        threads, sets = min(512, capabilities.max_threads), divide_up(self.rows, 2)
+        resident = capabilities.cores * threads
+        team = 64 if 64 * sets <= resident and self.groups >= 128 else min(32, power_of_two_from(self.groups))
+        depth = 2 if self.groups > team and all(format.bits <= 16 for format in self.formats) else 1
+        # Twice the workgroups, where that saves a second round that would leave many teams idle.
+        per_core = 2 if resident < team * sets <= 2 * resident and all(format.bits <= 6 for format in self.formats) else 1
+        return MatvecTile(threads, team, 1, depth, per_core)
 
     def candidates(self, workspace: Workspace) -> list[MatvecTile]:
         default = self.default(workspace)
         if workspace.capabilities.cpu:
             return [replace(default, pairs=pairs, fused=fused) for pairs, fused in product((2, 4, 8), (True, False))]
-        shapes = [(1024, 1), (512, 1), (512, 2), (256, 2), (256, 4)]
+        shapes = [(1024, 1), (512, 1), (512, 2), (256, 2)]
         return [
             MatvecTile(threads, team, 1, depth, per_core)
             for (threads, per_core), team, depth in product(shapes, (16, 32, 64), (1, 2, 4))

@@ -61,10 +61,10 @@ class Input:
         size = self.rows.count * self.groups * operand.pieces * 16
         return self._stage(step, "stage_operands", size, Operand=operand.slang_type)
 
-    def stage_halves(self, step: Step, tile_tokens: int, fragment_order: bool) -> tuple[Buffer, Buffer]:
+    def stage_halves(self, step: Step, element: str, tile_tokens: int, fragment_order: bool) -> tuple[Buffer, Buffer]:
         """Returns the staged rows, with room for whole tiles of tokens, and their factors."""
         size = round_up(self.rows.count, tile_tokens) * round_up(self.rows.columns, 128) * 2
-        return self._stage(step, "stage_halves", size, FRAGMENT_ORDER=fragment_order)
+        return self._stage(step, "stage_halves", size, Element=element, FRAGMENT_ORDER=fragment_order)
 
     def _stage(self, step: Step, shader: str, size: int, **constants: Constant) -> tuple[Buffer, Buffer]:
         staged, factors = step.workspace.scratch("staged", size), step.workspace.scratch("factors", self.rows.count * 4)

@@ -9,7 +9,7 @@ from vkinfer.gpu.commands import Clear, Stage
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.memory import Arena, Buffer
 from vkinfer.gpu.program import run_once
-from vkinfer.ops.fragments import probe_fragments
+from vkinfer.ops.fragments import BFLOAT, HALF, probe_fragments
 
 Tile = TypeVar("Tile")
 
@@ -36,7 +36,12 @@ class Workspace:
 
     @cached_property
     def fragments(self) -> dict[str, int] | None:
-        return probe_fragments(self.device)
+        return probe_fragments(self.device, HALF)
+
+    @cached_property
+    def bfloat_matrices(self) -> bool:
+        """Whether BF16 weights can go to the matrix hardware as they are, by the kernel that halves take."""
+        return self.capabilities.bf16 and (not self.fragments or self.fragments == probe_fragments(self.device, BFLOAT))
 
     def tile(self, problem: Problem[Tile]) -> Tile:
         if problem not in self.tiles:

@@ -2,6 +2,7 @@
 // Every warp of the workgroup must make each multiplication.
 module fragments;
 
+__exported import common.elements;
 import common.subgroup;
 import common.words;
 
@@ -13,30 +14,30 @@ groupshared uint exchange[THREADS * 8];
 uint lineOf(uint thread, uint pair) { return thread % WARP / 4 + pair / 2 * 8; }
 uint placeOf(uint thread, uint pair) { return thread % 4 * 2 + pair % 2 * 8; }
 
-public struct Left
+public struct Left<E : IElement>
 {
     uint4 pairs;
 
     public __init(uint4 pairs) { this.pairs = pairs; }
 }
 
-public struct Right
+public struct Right<E : IElement>
 {
     uint4 pairs;
 
     public __init(uint4 pairs) { this.pairs = pairs; }
 
     [ForceInline]
-    public static Right fromColumns<let SIZE : int>(__constref groupshared uint4 octets[SIZE], uint first, uint pitch, uint thread)
+    public static This fromColumns<let SIZE : int>(__constref groupshared uint4 octets[SIZE], uint first, uint pitch, uint thread)
     {
         uint4 pairs;
         for (uint pair = 0; pair < 4; pair++)
             pairs[pair] = octets[first + lineOf(thread, pair) * pitch + pair % 2][thread % 4];
-        return Right(pairs);
+        return This(pairs);
     }
 
     [ForceInline]
-    public static Right fromRows<let SIZE : int>(__constref groupshared uint4 octets[SIZE], uint first, uint pitch, uint thread)
+    public static This fromRows<let SIZE : int>(__constref groupshared uint4 octets[SIZE], uint first, uint pitch, uint thread)
     {
         uint4 pairs = 0;
         for (uint i = 0; i < 8; i++)
@@ -45,7 +46,7 @@ public struct Right
             let word = octets[first + (placeOf(thread, i / 2) + i % 2) * pitch + column / 8][column % 8 / 2];
             pairs[i / 2] |= bitfieldExtract(word, column % 2 * 16, 16) << i % 2 * 16;
         }
-        return Right(pairs);
+        return This(pairs);
     }
 }
 
@@ -71,7 +72,7 @@ public struct Sums
     }
 
     [mutating]
-    public void multiplyAdd(Left left, Right right, uint thread)
+    public void multiplyAdd<E : IElement>(Left<E> left, Right<E> right, uint thread)
     {
         let mine = thread / WARP * 256;
         [loop]
@@ -84,7 +85,7 @@ public struct Sums
             let element = i / 8;
             let row = exchange[mine + lineOf(thread, element / 2) * 8 + i % 8];
             let column = exchange[mine + 128 + (placeOf(thread, element / 2) + element % 2) * 8 + i % 8];
-            let product = select(uint4(0, 1, 2, 3) == element % 4, dot(unpackHalves(row), unpackHalves(column)), 0);
+            let product = select(uint4(0, 1, 2, 3) == element % 4, dot(E.unpack(row), E.unpack(column)), 0);
             near += element < 4 ? product : 0;
             far += element < 4 ? 0 : product;
         }
