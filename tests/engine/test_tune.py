@@ -78,6 +78,12 @@ def test_a_gain_within_the_noise_changes_nothing(monkeypatch):
         assert [outcome.winner for outcome in tune(model, (DECODE,))] == list(defaults.values())
 
 
+def test_a_tile_that_leaves_the_logits_unwritten_is_wrong(monkeypatch):
+    with load() as model:
+        defaults, _ = stage_a_contest(model, monkeypatch, skipped="output F16")
+        assert [outcome.winner for outcome in tune(model, (DECODE,))] == list(defaults.values())
+
+
 def test_steps_beyond_the_context_are_skipped(model):
     assert list(tune(model, ((1, CONTEXT), (CONTEXT, 0)))) == []
 

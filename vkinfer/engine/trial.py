@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from vkinfer.engine.bench import random_tokens, warm_up_seconds
 from vkinfer.engine.model import Model
 from vkinfer.engine.runner import BATCH_SIZES, StepKind
-from vkinfer.gpu.program import Program
+from vkinfer.gpu.commands import Clear, Stage
+from vkinfer.gpu.program import Program, run_once
 from vkinfer.gpu.transfer import download
 from vkinfer.ops.sample import Sampling
 from vkinfer.ops.step import Step
@@ -52,6 +53,8 @@ class Trial:
         """With the workspace's present tiles."""
         program = Program(self._runner.device, self.build().stages, self._runner.progress, timed)
         try:
+            # Otherwise a kernel that writes nothing would pass, on the last candidate's logits.
+            run_once(self._runner.device, [Stage("clear", [Clear(self._logits.buffer)])])
             yield program
         finally:
             self._runner.device.finish()

@@ -106,7 +106,10 @@ class PhysicalDevice:
         features.features.robustBufferAccess = has_coopmat.cooperativeMatrixRobustBufferAccess = False
         has12.bufferDeviceAddressCaptureReplay = has12.bufferDeviceAddressMultiDevice = False
 
-        compute, has_matrices = vk.VK_SHADER_STAGE_COMPUTE_BIT, has_coopmat.cooperativeMatrix and has12.vulkanMemoryModel
+        compute, has_matrices = (
+            vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            has_coopmat.cooperativeMatrix and has12.vulkanMemoryModel,
+        )
         shapes = self._matrix_shapes(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if has_matrices else ()
         return Description(
             name=name,

@@ -47,7 +47,9 @@ class Matvec:
         team = 64 if 64 * sets <= resident and self.groups >= 128 else min(32, power_of_two_from(self.groups))
         depth = 2 if self.groups > team and all(format.bits <= 16 for format in self.formats) else 1
         # Twice the workgroups, where that saves a second round that would leave many teams idle.
-        per_core = 2 if resident < team * sets <= 2 * resident and all(format.bits <= 6 for format in self.formats) else 1
+        per_core = (
+            2 if resident < team * sets <= 2 * resident and all(format.bits <= 6 for format in self.formats) else 1
+        )
         return MatvecTile(threads, team, 1, depth, per_core)
 
     def candidates(self, workspace: Workspace) -> list[MatvecTile]:
