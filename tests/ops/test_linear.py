@@ -14,7 +14,7 @@ from vkinfer.ops.linear import Norm, linear
 from vkinfer.ops.matmul import CoopmatTile, PortableTile, RegisterTile
 from vkinfer.ops.matvec import MatvecTile
 
-# What each kind of arithmetic loses: f32 rounding, 11-bit and 8-bit operands, and activations in steps of 1/127 of a peak.
+# What each kind of arithmetic loses: f32 rounding, 11-bit and 8-bit operands, activations in 1/127 of a peak.
 FLOATS, HALVES, BFLOATS, BYTES = 1e-5, 1.5e-3, 4e-3, 1e-2
 
 
