@@ -29,13 +29,13 @@ def pushed(stream, tokens):
 @given(replies, stop_strings)
 def test_the_text_ends_where_a_stop_string_is_first_complete(tokens, stops):
     expected, stopped = "", False
-    for character in BYTES.decode(token for token in tokens if token != CONTROL):
+    for character in BYTES.decode(tokens):
         expected += character
         if met := [stop for stop in stops if expected.endswith(stop)]:
             expected, stopped = expected.removesuffix(max(met, key=len)), True
             break
     stream = TextStream(BYTES, stops)
-    assert "".join(pushed(stream, tokens)) + stream.flush() == expected
+    assert "".join(pushed(stream, tokens)) + stream.flush() == expected.replace("<c>", "")
     assert stream.stopped == stopped
 
 

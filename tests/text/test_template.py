@@ -176,12 +176,6 @@ class TestSystemRole:
         assert ChatTemplate(CHATML, TOKENIZER).render([system("s")], False) == "<|im_start|>system\ns<|im_end|>\n"
 
 
-@pytest.mark.parametrize(("ending", "expected"), [("<think>\n", True), ("<think>\n\n</think>\n\n", False), ("", False)])
-def test_a_template_that_opens_reasoning(ending, expected):
-    template = ChatTemplate(CHATML + ending, TOKENIZER)
-    assert template.opens_reasoning(template.encode([user("<think>")])) == expected
-
-
 CALL = {"id": "123456789", "type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "<a> city"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it", "parameters": CITY}}]

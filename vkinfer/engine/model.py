@@ -3,18 +3,20 @@
 import operator
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vkinfer.engine.defaults import default_sampling
 from vkinfer.engine.runner import Runner
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import GgufFile
 from vkinfer.ops.sample import Sampling
 from vkinfer.progress import Progress, silent
+from vkinfer.text.reasoning import ReasoningSplitter
 from vkinfer.text.stream import TextStream
 from vkinfer.text.template import ChatTemplate
 from vkinfer.text.tokenizer import Tokenizer
@@ -26,6 +28,8 @@ class Piece:
 
     token: int
     text: str
+    reasoning: str = ""  # `chat` divides the text into these two, without the tags between them
+    answer: str = ""
 
 
 class Model:
@@ -62,16 +66,21 @@ class Model:
     def template(self) -> ChatTemplate | None:
         return ChatTemplate.from_metadata(self._metadata, self.tokenizer, self._template_source)
 
+    @cached_property
+    def sampling(self) -> Sampling:
+        """What the options of `generate` and `chat` default to."""
+        return default_sampling(self._metadata)
+
     def generate(
         self,
         prompt: str | Sequence[int],
         max_tokens: int | None = None,
         *,
-        temperature: float = Sampling.temperature,
-        top_k: int = Sampling.top_k,
-        top_p: float = Sampling.top_p,
-        min_p: float = Sampling.min_p,
-        repeat_penalty: float = Sampling.repeat_penalty,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
     ) -> Iterator[Piece]:
@@ -80,7 +89,9 @@ class Model:
         Whatever the prompt shares with the last one and its continuation is not processed again.
         """
         tokens = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
-        sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+        sampling = self._sampling(
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repeat_penalty=repeat_penalty, seed=seed
+        )
         return self._start(tokens, max_tokens, sampling, stop, is_reply=False)
 
     def chat(
@@ -88,11 +99,11 @@ class Model:
         messages: Sequence[Mapping[str, Any]],
         max_tokens: int | None = None,
         *,
-        stop: str | Sequence[str] = (),
-        **sampling: Any,
+        think: bool | None = None,
+        **options: Any,
     ) -> Iterator[Piece]:
         """The assistant's next message, through the model's chat template. Takes the options of `generate`."""
-        return self._start(self.chat_tokens(messages), max_tokens, Sampling(**sampling), stop, is_reply=True)
+        return self.reply(self.chat_tokens(messages, think), max_tokens, **options)
 
     def logits(self, tokens: Sequence[int], chunk: int | None = None) -> NDArray[np.float32]:
         """[token, vocabulary], from an empty context, `chunk` tokens a step. A chunk of 1 takes the decode path."""
@@ -112,10 +123,19 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def chat_tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def chat_tokens(self, messages: Sequence[Mapping[str, Any]], think: bool | None = None) -> list[int]:
         if self.template is None:
             raise VkinferError("This model has no chat template. Give it one with --chat-template, or use --raw.")
-        return self.template.encode(messages)
+        return self.template.encode(messages, think=think)
+
+    def reply(
+        self, prompt: Sequence[int], max_tokens: int | None = None, *, stop: str | Sequence[str] = (), **sampling: Any
+    ) -> Iterator[Piece]:
+        """`chat`, for a caller that already has the result of `chat_tokens`."""
+        return self._start(prompt, max_tokens, self._sampling(**sampling), stop, is_reply=True)
+
+    def _sampling(self, **options: Any) -> Sampling:
+        return replace(self.sampling, **{name: value for name, value in options.items() if value is not None})
 
     def _start(
         self,
@@ -134,10 +154,17 @@ class Model:
             raise VkinferError(f"The prompt's {len(tokens)} tokens fill the context of {self.ctx}. Raise --ctx.")
         limit = room if max_tokens is None else min(max_tokens, room)
         text = TextStream(self.tokenizer, [stop] if isinstance(stop, str) else list(stop), at_start=is_reply)
-        return self.pieces(tokens, limit, sampling, text, self.tokenizer.stop_tokens)
+        splitter = ReasoningSplitter(self.tokenizer, tokens) if is_reply else None
+        return self.pieces(tokens, limit, sampling, text, self.tokenizer.stop_tokens, splitter)
 
     def pieces(
-        self, prompt: list[int], limit: int, sampling: Sampling, text: TextStream, ends: Container[int]
+        self,
+        prompt: list[int],
+        limit: int,
+        sampling: Sampling,
+        text: TextStream,
+        ends: Container[int],
+        splitter: ReasoningSplitter | None = None,
     ) -> Iterator[Piece]:
         """The generation loop, for arguments that have been checked."""
         if limit == 0:
@@ -153,7 +180,8 @@ class Model:
                 ended = token in ends
                 shown = text.push(token) if token < known and not ended else ""  # an output matrix may have spare rows
                 ended = ended or text.stopped or count == limit
-                yield Piece(token, shown + text.flush() if ended else shown)
+                shown += text.flush() if ended else ""
+                yield Piece(token, shown, *splitter.push(token, shown, ended)) if splitter else Piece(token, shown)
                 if ended:
                     return
                 self._require_open()

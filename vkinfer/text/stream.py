@@ -1,7 +1,7 @@
 """A reply's text, token by token."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from vkinfer.errors import VkinferError
 from vkinfer.text.tokenizer import Tokenizer
@@ -24,9 +24,11 @@ class TextStream:
         self._held = ""
 
     def push(self, token: int) -> str:
-        """The text that this token releases. A control token has none."""
-        if self.stopped or token in self._tokenizer.vocabulary.controls:
+        """The text that this token releases. A control token has none of its own, and no stop string spans one."""
+        if self.stopped:
             return ""
+        if token in self._tokenizer.vocabulary.controls:
+            return self.flush()
         data = self._tokenizer.token_bytes(token)
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
@@ -37,7 +39,7 @@ class TextStream:
         if met:
             self.stopped, self._held = True, ""
             return text[: min(met)[1]]
-        safe = self._safe_length(text)
+        safe = unfinished_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -47,10 +49,8 @@ class TextStream:
         self._decoder.reset()
         return held
 
-    def _safe_length(self, text: str) -> int:
-        for start in range(len(text)):
-            tail = text[start:]
-            for stop in self._stops:
-                if stop.startswith(tail):
-                    return start
-        return len(text)
+
+def unfinished_start(text: str, marks: Collection[str]) -> int:
+    """Where the longest ending of the text starts that could grow into one of the marks. If none can, its length."""
+    starts = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
+    return next((start for start in starts if any(mark.startswith(text[start:]) for mark in marks)), len(text))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from vkinfer.errors import VkinferError, VkinferWarning
 from vkinfer.files.metadata import Metadata
+from vkinfer.text.reasoning import closing_tag
 from vkinfer.text.shield import Shield, Tags
 from vkinfer.text.tokenizer import Tokenizer
 
@@ -17,6 +18,13 @@ Message = Mapping[str, Any]
 """A `role`, a `content`, and whatever else the template reads, such as `tool_calls`."""
 
 _PROBE = "Does this reach the prompt"
+
+# How templates are told whether to reason. gpt-oss always does, so it is asked to be brief.
+_THINKING: dict[bool | None, dict[str, Any]] = {
+    None: {},
+    True: {"enable_thinking": True},
+    False: {"enable_thinking": False, "reasoning_effort": "low"},
+}
 
 
 class ChatTemplate:
@@ -43,20 +51,31 @@ class ChatTemplate:
         warnings.warn(notice, VkinferWarning, stacklevel=1)
         return text
 
-    def encode(self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any) -> list[int]:
-        """The prompt as ids. Only the template makes control tokens: a message that spells one stays text."""
+    def encode(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        think: bool | None = None,
+        **variables: Any,
+    ) -> list[int]:
+        """The prompt as ids. Only the template makes control tokens: a message that spells one stays text.
+
+        `think` switches the model's reasoning on or off. Left out, the template decides.
+        """
         _check_messages(messages)
+        if think not in (None, True, False):
+            raise VkinferError(f"`think` must be True, False or None, not {think!r}.")
+        variables = _THINKING[think] | variables
         tags, shield = self._tags, Shield(f"{self.source}{messages}{variables}")
         hidden = [
             shield.hide(message, tags.foreign_to_replies if message["role"] == "assistant" else tags.all)
             for message in messages
         ]
         text = self.render(hidden, add_generation_prompt, **shield.hide(variables, tags.all))
-        return self._tokenizer.encode_prompt(text, shield.originals())
-
-    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
-        """Whether a prompt from `encode` ends in an open `<think>`, so that the reply starts as reasoning."""
-        return self._tokenizer.decode(prompt[-16:]).rstrip().endswith("<think>")
+        prompt = self._tokenizer.encode_prompt(text, shield.originals())
+        if think is False and (tag := closing_tag(self._tokenizer, prompt)):  # the template opens it regardless
+            return self._tokenizer.encode_prompt(f"{text}\n{tag}\n\n", shield.originals())
+        return prompt
 
     def _keeps_system(self, variables: Mapping[str, Any]) -> bool:
         """Some templates raise an error at a system message, and some skip it in silence."""

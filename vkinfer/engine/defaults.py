@@ -1,0 +1,36 @@
+"""The sampling that a model's makers recommend, which its file gives in `general.sampling.*`."""
+
+import warnings
+from dataclasses import replace
+
+from vkinfer.errors import VkinferError, VkinferWarning
+from vkinfer.files.metadata import Metadata
+from vkinfer.ops.sample import Sampling
+
+_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+}
+
+
+def default_sampling(metadata: Metadata) -> Sampling:
+    """vkinfer's own defaults stand in for what is absent, and with a warning for what makes no sense."""
+    sampling = Sampling()
+    for name, suffix in _KEYS.items():
+        if (key := f"general.sampling.{suffix}") not in metadata:
+            continue
+        try:
+            if name == "top_k":
+                sampling = replace(sampling, top_k=max(metadata.integer(key), 0))  # some say "no limit" with -1
+            else:
+                value = float(f"{metadata.number(key):.6g}")  # as it was before it became a float32
+                sampling = replace(sampling, **{name: value})  # type: ignore[arg-type]
+        except VkinferError:
+            message = (
+                f"The model's {key!r} is not a valid {name.replace('_', '-')}, so {getattr(sampling, name)} is used."
+            )
+            warnings.warn(message, VkinferWarning, stacklevel=1)
+    return sampling

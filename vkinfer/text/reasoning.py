@@ -1,0 +1,112 @@
+"""Splits a streamed reply into its reasoning and its answer.
+
+Models mark their reasoning in one of three ways:
+
+    <think>REASONING</think>ANSWER
+    <|channel>thought\\nREASONING<channel|>ANSWER                                                  (Gemma 4)
+    <|channel|>analysis<|message|>REASONING<|end|><|start|>assistant<|channel|>final<|message|>ANSWER   (gpt-oss)
+
+Only a tag that begins the reply opens reasoning, so an answer is free to mention one.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from vkinfer.text.stream import unfinished_start
+from vkinfer.text.tokenizer import Tokenizer
+
+
+class Parts(NamedTuple):
+    reasoning: str
+    answer: str
+
+
+class _State(Enum):
+    START = auto()
+    THINK = auto()
+    THOUGHT_NAME = auto()
+    THOUGHT = auto()
+    HEADER = auto()
+    ANALYSIS_HEADER = auto()
+    ANALYSIS = auto()
+    MESSAGE = auto()
+    ANSWER = auto()
+
+
+# The texts that end each state, and the state that each leads to.
+_EXITS: dict[_State, dict[str, _State]] = {
+    _State.START: {"<think>": _State.THINK, "<|channel>": _State.THOUGHT_NAME, "<|channel|>": _State.HEADER},
+    _State.THINK: {"</think>": _State.ANSWER},
+    _State.THOUGHT_NAME: {"\n": _State.THOUGHT, "<channel|>": _State.ANSWER},
+    _State.THOUGHT: {"<channel|>": _State.ANSWER},
+    _State.HEADER: {"analysis": _State.ANALYSIS_HEADER, "<|message|>": _State.MESSAGE},
+    _State.ANALYSIS_HEADER: {"<|message|>": _State.ANALYSIS},
+    _State.ANALYSIS: {"<|end|>": _State.HEADER},
+    _State.MESSAGE: {"<|end|>": _State.HEADER},
+    _State.ANSWER: {},
+}
+_REASONING = (_State.THINK, _State.THOUGHT, _State.ANALYSIS)
+_ANSWER = (_State.MESSAGE, _State.ANSWER)
+
+_PROMPT_ENDINGS = {"<think>": _State.THINK, "<|channel>thought": _State.THOUGHT}
+
+
+def closing_tag(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
+    """What would end the reasoning that a prompt's template has opened. It is empty if none is open."""
+    state = _state_after(tokenizer, prompt)
+    return next(iter(_EXITS[state])) if state in _REASONING else ""
+
+
+def _state_after(tokenizer: Tokenizer, prompt: Sequence[int]) -> _State:
+    tail = tokenizer.decode(prompt[-32:]).rstrip()
+    return next((state for ending, state in _PROMPT_ENDINGS.items() if tail.endswith(ending)), _State.START)
+
+
+class ReasoningSplitter:
+    """For the reply to one prompt. The tags go, with the whitespace around them; a reply with none is unchanged."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._vocabulary = tokenizer.vocabulary
+        self._state = _state_after(tokenizer, prompt)
+        self._held = ""
+        self._after_tag = self._state is not _State.START
+        self._begun = [False, False]  # by the index in `Parts`
+        self._ready = ["", ""]
+
+    def push(self, token: int, text: str, last: bool = False) -> Parts:
+        """What a token releases, given the text that `TextStream` gave for it. The `last` one releases the rest."""
+        self._read(text)
+        if token in self._vocabulary.controls and (tag := self._vocabulary.tokens[token]) in _EXITS[self._state]:
+            self._read(tag)
+        if last:
+            self._state = _State.ANSWER if self._state is _State.START else self._state
+            self._release(self._held.rstrip() if self._state in _REASONING else self._held)
+            self._held = ""
+        parts, self._ready = Parts(*self._ready), ["", ""]
+        return parts
+
+    def _read(self, text: str) -> None:
+        text = self._held + text
+        if self._state is _State.START:
+            start = text.lstrip()
+            if not any(start.startswith(tag) or tag.startswith(start) for tag in _EXITS[_State.START]):
+                self._state = _State.ANSWER
+        while found := [(text.find(tag), tag) for tag in _EXITS[self._state] if tag in text]:
+            position, tag = min(found)
+            self._release(text[:position].rstrip())
+            self._state, self._after_tag, text = _EXITS[self._state][tag], True, text[position + len(tag) :]
+        exits = _EXITS[self._state]
+        safe = len(text[: unfinished_start(text, exits)].rstrip()) if exits else len(text)
+        self._release(text[:safe])
+        self._held = text[safe:]
+
+    def _release(self, text: str) -> None:
+        text = text.lstrip() if self._after_tag else text
+        if not text or self._state not in _REASONING + _ANSWER:
+            return
+        part = int(self._state in _ANSWER)
+        if self._after_tag and self._begun[part]:
+            text = "\n\n" + text  # gpt-oss may write several messages of a kind
+        self._ready[part] += text
+        self._begun[part], self._after_tag = True, False
