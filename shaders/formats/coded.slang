@@ -3,6 +3,7 @@
 // the memory, so they are decoded as they are used.
 //
 // A device row is three planes: the groups' code bytes, the groups' extra bytes if any, and the blocks' headers.
+// If the format has a codebook, the row's last two words are its address.
 module coded;
 
 __exported import common.words;
@@ -15,6 +16,7 @@ public struct Packed
     public uint4 codes;
     public uint extra;
     public uint4 header;
+    public Codebook codebook = { uint2(0) };
 }
 
 /// A GGUF block type. Here `group` counts within the block.
@@ -27,6 +29,8 @@ public interface ICoding
     static const uint CODE_BYTES;
     static const uint EXTRA_BYTES;
     static const uint HEADER_BYTES;
+
+    static bool hasCodebook() { return false; }
 
     /// Runs once, at load. The header must be the same for all groups of a block.
     static Packed gather(Bytes block, uint group);
@@ -101,7 +105,11 @@ public struct Coded<Coding : ICoding> : IFormat
     static uint extraStart(uint columns) { return Codes.words(columns / GROUP); }
     static uint headerStart(uint columns) { return extraStart(columns) + Extras.words(columns / GROUP); }
 
-    public static uint rowWords(uint columns) { return headerStart(columns) + Headers.words(columns / GROUP / Coding.GROUPS); }
+    public static uint rowWords(uint columns)
+    {
+        let bytes = columns / GROUP / Coding.GROUPS * Coding.HEADER_BYTES + (Coding.hasCodebook() ? 8 : 0);
+        return headerStart(columns) + roundUp(bytes, 16) / 4;
+    }
 
     /// The first of the groups that share a word does the work of them all.
     public static void repack(Bytes source, uint* row, uint columns, uint group)
@@ -119,19 +127,27 @@ public struct Coded<Coding : ICoding> : IFormat
         }
     }
 
+    public override static void link(uint* row, uint columns, Codebook codebook)
+    {
+        if (Coding.hasCodebook())
+            store2(row + rowWords(columns) - 2, codebook.address);
+    }
+
     public static This load(uint* row, uint columns, uint group)
     {
         This weights;
         weights.loaded.codes = Codes.load(row, group);
         weights.loaded.extra = Extras.load(row + extraStart(columns), group).x;
         weights.loaded.header = Headers.load(row + headerStart(columns), group / Coding.GROUPS);
+        weights.loaded.codebook.address = Coding.hasCodebook() ? load2(row + rowWords(columns) - 2) : 0;
         weights.group = group;
         return weights;
     }
 
     Packed packed()
     {
-        return { loaded.codes, Extras.extract(loaded.extra, group).x, Headers.extract(loaded.header, group / Coding.GROUPS) };
+        let header = Headers.extract(loaded.header, group / Coding.GROUPS);
+        return { loaded.codes, Extras.extract(loaded.extra, group).x, header, loaded.codebook };
     }
 
     public override uint codes(uint quad) { return Coding.codes(packed(), group % Coding.GROUPS, quad); }

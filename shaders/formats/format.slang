@@ -25,6 +25,15 @@ public struct Bytes
     public uint word(uint offset) { return bitfieldInsert(halfword(offset), halfword(offset + 2), 16, 16); }
 }
 
+/// A table in device memory that a format decodes with. Its address is kept as two words, so that it can be stored
+/// and loaded as any others are.
+public struct Codebook
+{
+    public uint2 address;
+
+    public uint* words() { return spirv_asm { result:$$Ptr<uint> = OpBitcast $address; }; }
+}
+
 /// One group of a row, in registers and still packed: `load` only starts the loads, so a kernel can call it long
 /// before it needs the weights. `columns` is always the row's length, and a constant.
 public interface IFormat
@@ -35,6 +44,10 @@ public interface IFormat
     /// Writes one group's share of a device row, from the same row in GGUF.
     static void repack(Bytes source, uint* row, uint columns, uint group);
 
+    /// Completes a device row, in the formats whose rows hold their codebook's address.
+    static void link(uint* row, uint columns, Codebook codebook) {}
+
+    /// `row` must be a row that was written, even if the result is thrown away: decoding may follow that address.
     static This load(uint* row, uint columns, uint group);
 
     float4 floats(uint quad);

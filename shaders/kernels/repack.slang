@@ -9,6 +9,7 @@ struct Arguments
 {
     uint* source;
     uint* target;
+    Codebook codebook;
     uint columns;
     uint rows;
     uint sourceRowBytes;
@@ -27,4 +28,6 @@ void main(uint3 id: SV_DispatchThreadID)
     let source = Bytes(arguments.source, row * arguments.sourceRowBytes);
     let target = arguments.target + row * arguments.rowStep * Weights.rowWords(arguments.columns);
     Weights.repack(source, target, arguments.columns, id.x % groups);
+    if (id.x % groups == 0)
+        Weights.link(target, arguments.columns, arguments.codebook);
 }

@@ -35,7 +35,8 @@ def test_a_format_decodes_as_gguf_does(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_takes_about_its_size_in_the_file(name):
     tensor, _ = random_tensor(name, 1, 4096)
-    assert tensor.data.size <= FORMATS[name].row_bytes(4096) <= tensor.data.size * {"TQ1_0": 1.04}.get(name, 1.02)
+    most = {"TQ1_0": 1.04, "IQ3_S": 1.03}.get(name, 1.02)
+    assert tensor.data.size <= FORMATS[name].row_bytes(4096) <= tensor.data.size * most
 
 
 @pytest.mark.parametrize(("name", "scales"), [("MXFP4", range(252)), ("NVFP4", range(256))])

@@ -2,7 +2,23 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from gguf import quants
+from numpy.typing import NDArray
+
+
+def grid_words(format: str) -> NDArray[np.uint32]:
+    """The points of a grid, as `shaders/formats/grids.slang` reads them: a byte for each coordinate.
+
+    The ternary grid is the largest, so it is halved to stay in a GPU's first cache: a nibble for each coordinate
+    plus one, with a point's last four above its first four.
+    """
+    quant = getattr(quants, format)
+    quant.init_grid()
+    points = quant.grid.reshape(quant.grid_shape)
+    if points.min() < 0:
+        points = (points[:, :4] + 1) + 16 * (points[:, 4:] + 1)
+    return np.ascontiguousarray(points, np.uint8).view(np.uint32).ravel()
 
 
 def table_type(format: str) -> str:

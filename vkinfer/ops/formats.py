@@ -7,6 +7,7 @@ from vkinfer.ops.arithmetic import divide_up, round_up
 from vkinfer.ops.codebooks import table_type
 
 GROUP = 32
+_ADDRESS_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,16 @@ class Format:
     def quantized(self) -> bool:
         return self.header_bytes > 0
 
+    @property
+    def has_codebook(self) -> bool:
+        """Whether it decodes with a table in device memory, whose address ends each row."""
+        return self.module == "grids"
+
     def row_bytes(self, columns: int) -> int:
         """What `rowWords` gives in Slang."""
         groups = divide_up(columns, GROUP)
-        planes = (groups * 4 * self.bits, groups * self.extra_bytes, columns // self.block * self.header_bytes)
+        headers = columns // self.block * self.header_bytes + (_ADDRESS_BYTES if self.has_codebook else 0)
+        planes = (groups * 4 * self.bits, groups * self.extra_bytes, headers)
         return sum(round_up(plane, 16) for plane in planes)
 
     def declaration(self) -> str:
@@ -62,6 +69,13 @@ FORMATS = {
         Format("IQ4_XS", "tables", 4, 8, block=256),
         Format("MXFP4", "tables", 4, 1),
         Format("NVFP4", "tables", 4, 4, block=64),
+        Format("IQ3_S", "grids", 2, 16, block=256, extra_bytes=4),
+        Format("IQ3_XXS", "grids", 2, 2, block=256, extra_bytes=4),
+        Format("IQ2_S", "grids", 2, 2, block=256, extra_bytes=2),
+        Format("IQ2_XS", "grids", 2, 2, block=256, extra_bytes=1),
+        Format("IQ2_XXS", "grids", 2, 2, block=256),
+        Format("IQ1_M", "grids", 1, 8, block=256, extra_bytes=2),
+        Format("IQ1_S", "grids", 1, 2, block=256, extra_bytes=2),
         Format("TQ1_0", "ternary", 1, 8, block=256, extra_bytes=2),
         Format("TQ2_0", "ternary", 2, 2, block=256),
     )

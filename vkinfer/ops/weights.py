@@ -18,6 +18,7 @@ from vkinfer.gpu.kernel import Kernel, kernel
 from vkinfer.gpu.memory import Arena, Buffer
 from vkinfer.gpu.transfer import SLOT_BYTES, Uploader
 from vkinfer.ops.arithmetic import divide_up, round_up
+from vkinfer.ops.codebooks import grid_words
 from vkinfer.ops.formats import FORMATS, GROUP, Format
 from vkinfer.progress import Progress, silent
 
@@ -60,6 +61,7 @@ class _Placement:
     columns: int
     target: Buffer
     row_step: int
+    codebook: Buffer | None
 
     @property
     def kernel(self) -> Kernel:
@@ -68,7 +70,8 @@ class _Placement:
     def dispatch(self, first: int, rows: int, landed: Buffer) -> Dispatch:
         target = self.target.part(first * self.row_step * self.format.row_bytes(self.columns))
         groups = divide_up(rows * divide_up(self.columns, GROUP), _REPACK_THREADS)
-        arguments = (landed, Out(target), self.columns, rows, self.source.shape[1], self.row_step)
+        codebook = self.codebook or landed  # a format that has none ignores the address
+        arguments = (landed, Out(target), codebook, self.columns, rows, self.source.shape[1], self.row_step)
         return Dispatch(self.kernel, (groups,), arguments)
 
 
@@ -80,6 +83,7 @@ class WeightLoader:
         self._part_bytes = min(_PART_BYTES, device.description.max_allocation)
         self._placements: list[_Placement] = []
         self._arrays: list[tuple[NDArray[Any], Buffer]] = []
+        self._codebooks: dict[Format, Buffer] = {}
 
     def stacked(self, *tensors: Tensor) -> Matrix:
         """One matrix with the rows of each tensor in turn, so that one dispatch serves them all."""
@@ -120,7 +124,9 @@ class WeightLoader:
     def _place(self, tensors: Sequence[Tensor], first: int, alternate: bool) -> list[Part]:
         """Parts for tensors of one type. They are cut only where one buffer can't hold them."""
         format, columns = format_of(tensors[0]), tensors[0].shape[-1]
-        row_bytes = format.row_bytes(columns)
+        if format.has_codebook and format not in self._codebooks:
+            self._codebooks[format] = self.array(grid_words(format.name))
+        row_bytes, codebook = format.row_bytes(columns), self._codebooks.get(format)
         sources = [tensor.data.reshape(tensor.shape[0], -1) for tensor in tensors]
         total, most = sum(map(len, sources)), self._part_bytes // row_bytes // 2 * 2
         step = len(sources) if alternate else 1
@@ -134,7 +140,7 @@ class WeightLoader:
                 low, high = (max(0, divide_up(edge - origin, step)) for edge in (start, end))
                 if len(rows := source[low:high]):
                     target = buffer.part((origin + low * step - start) * row_bytes)
-                    self._placements.append(_Placement(rows, format, columns, target, step))
+                    self._placements.append(_Placement(rows, format, columns, target, step, codebook))
         return parts
 
 
