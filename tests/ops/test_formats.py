@@ -2,12 +2,16 @@ import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from tests.rig import open_rig, read
+from tests.rig import TEST_SHADERS, open_rig, read
 from tests.tensors import random_tensor
-from vkinfer.gpu.kernel import kernel
+from vkinfer.gpu.commands import Dispatch, Out, Stage
+from vkinfer.gpu.kernel import Kernel, kernel
 from vkinfer.ops import weights
 from vkinfer.ops.embed import embed
 from vkinfer.ops.formats import FORMATS
+
+ROWS = 401
+"""Enough for random blocks to use every point of the largest grid."""
 
 
 def rows_on_device(rig, matrix):
@@ -26,10 +30,24 @@ def awkward_columns(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_decodes_as_gguf_does(name):
-    tensor, expected = random_tensor(name, 13, awkward_columns(name))
+    tensor, expected = random_tensor(name, ROWS, awkward_columns(name))
     with open_rig() as rig:
         ours = rows_on_device(rig, rig.loader.stacked(tensor))
     np.testing.assert_allclose(ours, expected, rtol=0, atol=3e-7 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_gives_multiplications_the_same_weights(name):
+    """Kernels know a format only as `floats`, which the embedding lookup shows, and in these two ways."""
+    tensor, expected = random_tensor(name, ROWS, awkward_columns(name))
+    decode = Kernel(TEST_SHADERS / "decode.slang", (("THREADS", 64), ("Weights", name), ("COLUMNS", tensor.shape[1])))
+    with open_rig() as rig:
+        (part,) = rig.loader.stacked(tensor).parts
+        halves, codes = (rig.rows(np.full(tensor.shape, np.nan)) for _ in range(2))
+        rig.run([Stage("decode", [Dispatch(decode, (ROWS,), (part.buffer, Out(halves.buffer), Out(codes.buffer)))])])
+        np.testing.assert_allclose(read(halves), expected, rtol=0, atol=1.5e-3 * np.abs(expected).max())
+        if part.format.quantized:
+            np.testing.assert_allclose(read(codes), expected, rtol=0, atol=3e-7 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -69,4 +87,17 @@ def test_tensors_are_stacked_or_interleaved_across_several_buffers(monkeypatch):
         np.testing.assert_allclose(rows_on_device(rig, stacked), np.vstack([first, second, third]), atol=1e-6)
         np.testing.assert_allclose(
             rows_on_device(rig, interleaved), np.hstack([first, second]).reshape(22, 96), atol=1e-6
+        )
+
+
+def test_every_row_finds_its_own_grid(monkeypatch):
+    monkeypatch.setattr(weights, "_PART_BYTES", 2000)
+    (a, first), (b, second) = (random_tensor("IQ2_XS", 11, 768, seed) for seed in (1, 2))
+    c, third = random_tensor("IQ1_S", 30, 768)
+    with open_rig() as rig:
+        stacked, interleaved = rig.loader.stacked(a, c, b), rig.loader.interleaved(a, b)
+        assert (len(stacked.parts), len(interleaved.parts)) == (7, 3)
+        np.testing.assert_allclose(rows_on_device(rig, stacked), np.vstack([first, third, second]), atol=1e-6)
+        np.testing.assert_allclose(
+            rows_on_device(rig, interleaved), np.hstack([first, second]).reshape(22, 768), atol=1e-6
         )

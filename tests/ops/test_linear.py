@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.rig import error, open_rig, random_tensor, read
+from tests.rig import best_device, error, open_rig, random_tensor, read
+from vkinfer.gpu.description import Kind
 from vkinfer.ops import epilogues
 from vkinfer.ops.formats import FORMATS
 from vkinfer.ops.linear import Norm, linear
@@ -64,7 +65,11 @@ def multiply(rig, tokens, tensors, norm=False, magnitude=1.0):
     return read(y)[:tokens], x @ weights.T
 
 
-@pytest.mark.parametrize("name", FORMATS)
+# Compiling is most of a run on a CPU. There, a format of each kind will do: test_formats.py checks all that they give.
+KINDS = ["F32", "BF16", "Q5_1", "Q6_K", "IQ4_XS", "IQ2_XS"]
+
+
+@pytest.mark.parametrize("name", KINDS if best_device().kind == Kind.CPU else FORMATS)
 @pytest.mark.parametrize("path", ["matvec-float", "matvec-int8", "registers"])
 def test_every_format_in_every_way_that_it_decodes(path, name):
     path = PATHS[path]
