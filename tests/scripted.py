@@ -27,11 +27,23 @@ def _spelled(token):
     return "".join(chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in token)
 
 
-def write_scripted(path, *scripts, template=CHATML, name="scripted", margin=40.0, add_bos=False, architecture="llama"):
+def write_scripted(
+    path,
+    *scripts,
+    template=CHATML,
+    name="scripted",
+    margin=40.0,
+    add_bos=False,
+    architecture="llama",
+    controls=(),
+    customize=None,
+    **options,
+):
     """Each script is a list of tokens, as bytes, in which each leads to the next.
 
     Any token that leads nowhere else leads to the first of the first script, so that script is the usual reply.
     Text is encoded a byte a token, with the byte as its id. A successor's logit is `margin`, and all others are 0.
+    `customize` may change the `GGUFWriter`, which is made with `options`, just before it writes.
     """
     successors = dict(pair for script in scripts for pair in pairwise(script))
     singles = [bytes([byte]) for byte in range(256)]
@@ -45,7 +57,7 @@ def write_scripted(path, *scripts, template=CHATML, name="scripted", margin=40.0
     for axis, successor in enumerate([scripts[0][0], *successors.values()]):
         output[tokens.index(successor), axis] = 1
 
-    writer = GGUFWriter(path, architecture)
+    writer = GGUFWriter(path, architecture, **options)
     writer.add_name(name)
     writer.add_block_count(1)
     writer.add_context_length(CONTEXT)
@@ -56,7 +68,8 @@ def write_scripted(path, *scripts, template=CHATML, name="scripted", margin=40.0
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([_spelled(token) for token in tokens])
-    writer.add_token_types([TokenType.CONTROL if token in (START, END) else TokenType.NORMAL for token in tokens])
+    controls = (START, END, *controls)
+    writer.add_token_types([TokenType.CONTROL if token in controls else TokenType.NORMAL for token in tokens])
     writer.add_token_merges(["spare 0"])  # the list can't be empty, and no text reaches this one
     writer.add_bos_token_id(tokens.index(START))
     writer.add_eos_token_id(tokens.index(END))
@@ -71,6 +84,8 @@ def write_scripted(path, *scripts, template=CHATML, name="scripted", margin=40.0
         writer.add_tensor(f"blk.0.{matrix}.weight", np.zeros((WIDTH, WIDTH), np.float32))
     writer.add_tensor("output_norm.weight", np.full(WIDTH, margin / WIDTH**0.5, np.float32))
     writer.add_tensor("output.weight", output)
+    if customize:
+        customize(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -13,11 +13,16 @@ class Stream(io.TextIOWrapper):
     """A standard stream as the C locale makes it, which may claim to be a terminal."""
 
     def __init__(self, content=b"", terminal=False):
-        super().__init__(io.BytesIO(content), encoding="ascii", newline="\n", write_through=True)
+        self.content = io.BytesIO(content)
+        super().__init__(io.BufferedRandom(self.content), encoding="ascii", newline="\n", write_through=True)
         self.terminal = terminal
 
     def isatty(self):
         return self.terminal
+
+    def written(self):
+        self.flush()
+        return self.content.getvalue().decode()
 
 
 @dataclass
@@ -31,6 +36,12 @@ class Outcome:
         assert all(word in self.err.splitlines()[-1] for word in words), self.err
 
 
+@pytest.fixture(autouse=True)
+def history(tmp_path, monkeypatch):
+    monkeypatch.setenv("VKINFER_HISTORY", str(path := tmp_path / "state" / "history"))
+    return path
+
+
 @pytest.fixture
 def vkinfer():
     """Runs a command in this process."""
@@ -41,7 +52,7 @@ def vkinfer():
             for name, stream in streams.items():
                 patch.setattr(sys, name, stream)
             main(list(map(str, arguments)))
-        return Outcome(exit.value.code, *(streams[name].buffer.getvalue().decode() for name in ("stdout", "stderr")))
+        return Outcome(exit.value.code, streams["stdout"].written(), streams["stderr"].written())
 
     return command
 

@@ -22,13 +22,15 @@ def facts(outcome):
     return dict(re.split(r"  +", line.strip(), maxsplit=1) for line in outcome.out.splitlines())
 
 
-def test_the_version_is_the_project_s(vkinfer):
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]
-    assert vkinfer("--version").out == f"vkinfer {project['version']}\n"
+def test_the_version_is_the_one_that_the_wheel_gets(vkinfer):
+    root = Path(__file__).parents[2]
+    source = tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["tool"]["hatch"]["version"]["path"]
+    [version] = re.findall(r'^VERSION = "(.+)"', (root / source).read_text("utf-8"), re.MULTILINE)
+    assert vkinfer("--version").out == f"vkinfer {version}\n"
 
 
 def test_help_agrees_with_the_engine(vkinfer):
-    defaults = re.findall(r"\[default:\s+([\d.]+)\]", vkinfer("run", "--help").out)
+    defaults = re.findall(r"or\s+else\s+([\d.]+)\]", vkinfer("run", "--help").out)
     assert tuple(map(float, defaults)) == astuple(Sampling())[:-1]
     assert list(KvType) == list(KV_FORMATS)
 

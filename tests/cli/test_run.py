@@ -90,7 +90,7 @@ def test_a_warning_is_one_plain_line(vkinfer, hello):
     ("flags", "stdin", "cause"),
     [
         ([], b"", "prompt is empty"),
-        ([], "Hi".encode("utf-16"), "not UTF-8"),
+        ([], "café".encode("cp1252"), "not UTF-8"),
         (["-p", "caf\udce9"], b"", "not UTF-8"),
         (["-f", "absent.txt"], b"", "absent.txt: No such file"),
         (["-p", "Hi", "-f", "absent.txt"], b"", "either -p or -f"),

@@ -9,10 +9,10 @@ import typer
 
 from vkinfer.cli import bench, chat, convert, devices, info, perplexity, run, tune
 from vkinfer.cli.progress import bars
-from vkinfer.cli.terminal import say, use_utf8, write
+from vkinfer.cli.terminal import complain, say, use_utf8, write
 from vkinfer.errors import VkinferError, VkinferWarning
 
-VERSION = "0.1.0"  # as in pyproject.toml; a checkout that was never installed has no metadata to ask
+VERSION = "0.1.0"  # pyproject.toml reads it from here
 
 # Without rich's markup, help and usage errors are plain text, whatever brackets an argument has.
 app = typer.Typer(
@@ -57,10 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
         try:
             sys.exit(app(arguments, prog_name="vkinfer", windows_expand_args=False))
-        except VkinferError as error:
-            say(f"Error: {error}")
-        except OSError as error:
-            say(f"Error: {error.filename or 'input or output failed'}: {error.strerror or error}.")
+        except (VkinferError, OSError) as error:
+            complain(error)
         finally:
             bars.close()
     sys.exit(1)

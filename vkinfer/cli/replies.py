@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from vkinfer.cli.inputs import argument
-from vkinfer.cli.terminal import say, write
+from vkinfer.cli.terminal import say
+from vkinfer.cli.views import TextView
 from vkinfer.errors import VkinferError
 
 if TYPE_CHECKING:
     from vkinfer.engine.model import Model, Piece
+
+_ELSE = "[default: the model's, or else"
 
 SystemOption = Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")]
 MaxTokensOption = Annotated[
@@ -23,23 +26,27 @@ StopOption = Annotated[
     list[str] | None, typer.Option(metavar="TEXT", help="End a reply just before this text. May be repeated.")
 ]
 SeedOption = Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same reply.")]
-TempOption = Annotated[float | None, typer.Option(metavar="T", help="Temperature; 0 is greedy.  [default: 0.8]")]
+TempOption = Annotated[float | None, typer.Option(metavar="T", help=f"Temperature; 0 is greedy.  {_ELSE} 0.8]")]
 TopKOption = Annotated[
-    int | None, typer.Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.  [default: 40]")
+    int | None, typer.Option(metavar="K", help=f"Keep the K likeliest tokens; 0 keeps all.  {_ELSE} 40]")
 ]
 TopPOption = Annotated[
-    float | None, typer.Option(metavar="P", help="Keep the likeliest tokens that add up to P.  [default: 0.95]")
+    float | None, typer.Option(metavar="P", help=f"Keep the likeliest tokens that add up to P.  {_ELSE} 0.95]")
 ]
 MinPOption = Annotated[
-    float | None, typer.Option(metavar="P", help="Keep tokens at least P times as likely as the best.  [default: 0.05]")
+    float | None, typer.Option(metavar="P", help=f"Keep tokens at least P times as likely as the best.  {_ELSE} 0.05]")
 ]
 RepeatPenaltyOption = Annotated[
-    float | None, typer.Option(metavar="R", help="Above 1, recent tokens become less likely.  [default: 1.0]")
+    float | None, typer.Option(metavar="R", help=f"Above 1, recent tokens become less likely.  {_ELSE} 1.0]")
+]
+ThinkOption = Annotated[
+    bool | None,
+    typer.Option("--think/--no-think", help="Switch the model's reasoning on or off.  [default: the template's]"),
 ]
 
 
 def reply_options(max_tokens: int | None, stop: list[str] | None, **sampling: Any) -> dict[str, Any]:
-    """Keywords for `Model.generate` and `Model.chat`, checked now so that a mistake doesn't cost a model's loading."""
+    """Keywords for `Model.generate` and `Model.reply`, checked now so that a mistake doesn't cost a model's loading."""
     from vkinfer.ops.sample import Sampling
 
     given = {name: value for name, value in sampling.items() if value is not None}
@@ -55,13 +62,18 @@ class Reply:
 
     model: "Model"
     prompt_length: int
+    raw: bool = False  # a continuation, which has no reasoning to tell from its answer
     pieces: list["Piece"] = field(default_factory=list)
 
     @property
-    def text(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
+    def answer(self) -> str:
+        return "".join(piece.answer for piece in self.pieces)
 
-    def show(self, stream: Iterable["Piece"], close_line: bool) -> None:
+    @property
+    def reasoning(self) -> str:
+        return "".join(piece.reasoning for piece in self.pieces)
+
+    def show(self, stream: Iterable["Piece"], view: TextView, reasoning: bool = True) -> None:
         """The text goes to standard output, and the figures after it to standard error if that is a terminal."""
         start = first = last = time.perf_counter()
         try:
@@ -69,10 +81,12 @@ class Reply:
                 last = time.perf_counter()
                 first = first if self.pieces else last
                 self.pieces.append(piece)
-                write(piece.text)
+                if piece.reasoning and reasoning:
+                    view.reason(piece.reasoning)
+                if answer := piece.text if self.raw else piece.answer:
+                    view.answer(answer)
         finally:
-            if close_line and self.text and not self.text.endswith("\n"):
-                write("\n")
+            view.close()
         if not self.pieces:
             return
 
@@ -80,6 +94,8 @@ class Reply:
         used = self.prompt_length + count
         if used == ctx and self.pieces[-1].token not in self.model.tokenizer.stop_tokens:
             say(f"The reply was cut short, because the context of {ctx} tokens is full. Raise --ctx.")
+        if self.reasoning and not self.answer:
+            say("The reply ended while the model was still reasoning, so it has no answer.")
         if sys.stderr.isatty():
             speed = f", {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
             say(f"[first token in {first - start:.2f} s{speed}, {count} generated, context {used}/{ctx}]", dim=True)

@@ -9,6 +9,7 @@ import typer
 from vkinfer.cli import replies
 from vkinfer.cli.inputs import argument, read_standard_input, read_text
 from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, OptionalModel, TemplateOption, load_model
+from vkinfer.cli.views import TextView
 from vkinfer.errors import VkinferError
 
 
@@ -26,14 +27,17 @@ def run(
     top_p: replies.TopPOption = None,
     min_p: replies.MinPOption = None,
     repeat_penalty: replies.RepeatPenaltyOption = None,
+    think: replies.ThinkOption = None,
     chat_template: TemplateOption = None,
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
 ) -> None:
     """Answer one prompt, from -p, -f or standard input."""
-    if raw and (system or chat_template):
-        raise VkinferError("--raw uses no chat template, so it can't go with --system or --chat-template. Remove one.")
+    if raw and (system or chat_template or think is not None):
+        raise VkinferError(
+            "--raw uses no chat template, so it can't go with --system, --think or --chat-template. Remove one."
+        )
     options = replies.reply_options(
         max_tokens,
         stop,
@@ -49,15 +53,16 @@ def run(
     messages.append({"role": "user", "content": text})
 
     with load_model(model, ctx, device, kv_type, chat_template) as loaded:
-        if raw or loaded.template is None:
+        raw = raw or loaded.template is None
+        if raw:
             if system:
                 raise VkinferError("This model has no chat template to put --system in. Give it --chat-template.")
             tokens = loaded.tokenizer.encode_prompt(text)
             stream = loaded.generate(tokens, **options)
         else:
-            tokens = loaded.chat_tokens(messages)
-            stream = loaded.chat(messages, **options)
-        replies.Reply(loaded, len(tokens)).show(stream, close_line=sys.stdout.isatty())
+            tokens = loaded.chat_tokens(messages, think)
+            stream = loaded.reply(tokens, **options)
+        replies.Reply(loaded, len(tokens), raw).show(stream, TextView(close_line=False), reasoning=think is not False)
 
 
 def _read_prompt(prompt: str | None, file: Path | None) -> str:

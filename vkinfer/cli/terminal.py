@@ -9,6 +9,7 @@ import sys
 import typer
 
 from vkinfer.cli.progress import bars
+from vkinfer.errors import VkinferError
 
 # What a terminal would obey rather than show, and the surrogates that don't stand for a byte of a file's name.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udc7f\udd00-\udfff]")
@@ -16,7 +17,7 @@ _CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)  # Windows gives the second
 
 
 def use_utf8() -> None:
-    for stream in (sys.stdout, sys.stderr):
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
 
@@ -26,13 +27,13 @@ def visible(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def write(text: str) -> None:
+def write(text: str, dim: bool = False) -> None:
     """To standard output, at once. A pipe or a file gets the exact text. If the reader has left, so do we."""
     if not text:
         return
     if sys.stdout.isatty():
-        text = visible(text)
         bars.make_way(mid_line=not text.endswith("\n"))
+        text = typer.style(visible(text), dim=True) if dim else visible(text)
     try:
         sys.stdout.write(text)
         sys.stdout.flush()
@@ -47,3 +48,10 @@ def say(line: str, dim: bool = False) -> None:
     """To standard error, on a line of its own."""
     bars.make_way()
     typer.secho(visible(line), file=sys.stderr, dim=dim or None)
+
+
+def complain(error: VkinferError | OSError) -> None:
+    if isinstance(error, OSError):
+        say(f"Error: {error.filename or 'input or output failed'}: {error.strerror or error}.")
+    else:
+        say(f"Error: {error}")
