@@ -5,11 +5,13 @@ import tomllib
 from dataclasses import astuple, replace
 from pathlib import Path
 
-from tests.files.samples import write_checkpoint, write_gguf
+from tests.files.mock_hub import mock_hub
+from tests.files.samples import write_checkpoint, write_gguf, write_json
 from tests.scripted import END
 from vkinfer.cli.devices import describe
 from vkinfer.cli.loading import KvType
 from vkinfer.engine import tune
+from vkinfer.engine.defaults import default_sampling
 from vkinfer.engine.machine import summarize
 from vkinfer.files.gguf import read_gguf
 from vkinfer.gpu.description import Description, Driver, Kind, Vendor
@@ -41,6 +43,35 @@ def test_the_shell_completes_commands(vkinfer, monkeypatch):
     assert vkinfer().out.split() == ["perplexity"]
 
 
+def test_the_shell_completes_short_names_beside_files(vkinfer, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("gpt-oss-mine.gguf").touch()
+    for name, value in {
+        "_VKINFER_COMPLETE": "complete_bash",
+        "COMP_WORDS": "vkinfer run gpt-",
+        "COMP_CWORD": "2",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert vkinfer().out.split() == ["gpt-oss-20b", "gpt-oss-120b", "gpt-oss-mine.gguf"]
+
+
+def test_pull_fetches_and_list_shows(vkinfer, hello, tmp_path, monkeypatch):
+    monkeypatch.setattr("vkinfer.files.stock.dropped_models", dict)
+    with mock_hub(tmp_path) as hub:
+        hub.repositories["Qwen/Qwen3-4B-GGUF"] = {"m-Q8_0.gguf": hello.read_bytes(), "\x1b[2J.gguf": b"<html>"}
+        empty = vkinfer("list")
+        assert (empty.code, empty.out) == (0, "") and "no models on disk" in empty.err
+        path = Path(vkinfer("pull", "qwen3-4b").out.rstrip("\n"))
+        assert path.read_bytes() == hello.read_bytes()
+        vkinfer("pull", "qwen3-4b:2J").assert_refused("web page")
+        hub.unplug()
+        _, odd, row = vkinfer("list", "--paths").out.splitlines()
+    size = f"{path.stat().st_size / 1024:.1f}"
+    assert row.split() == ["Qwen/Qwen3-4B-GGUF:Q8_0", size, "KiB", "qwen3-4b:Q8_0", str(path)]
+    assert odd.startswith("Qwen/Qwen3-4B-GGUF:\\x1b[2J.gguf")
+    assert re.search("^qwen3-4b +Qwen/Qwen3-4B-GGUF$", vkinfer("list", "--catalog").out, re.MULTILINE)
+
+
 def test_info_describes_a_model_without_a_device(vkinfer, scripted, monkeypatch):
     monkeypatch.setattr("vkinfer.gpu.physical.instance", None)
     shown = facts(vkinfer("info", scripted([b"a", END], name="[red]\x1b[2J\nname")))
@@ -62,6 +93,14 @@ def test_convert_writes_the_type_asked_for(vkinfer, tmp_path):
     outcome = vkinfer("convert", source, "-o", output, "--type", "q4_0")
     assert (outcome.code, outcome.out) == (0, "")
     assert read_gguf(output).tensors["blk.0.ffn_up.weight"].type.name == "Q4_0"
+
+
+def test_convert_keeps_the_recommended_sampling(vkinfer, tmp_path):
+    source, output = write_checkpoint(tmp_path / "checkpoint"), tmp_path / "out.gguf"
+    recommended = {"temperature": 0.6, "top_k": 20, "top_p": 1, "min_p": None, "repetition_penalty": 1.05}
+    write_json(source / "generation_config.json", recommended)
+    vkinfer("convert", source, "-o", output)
+    assert default_sampling(read_gguf(output).metadata) == Sampling(0.6, 20, 1, repeat_penalty=1.05)
 
 
 def test_devices_marks_one_default_and_heeds_the_switches(vkinfer, monkeypatch):

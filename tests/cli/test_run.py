@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from tests.scripted import END, chatml
+from tests.scripted import CHATML, END, chatml
+from vkinfer import VkinferWarning, load
 
 
 def test_standard_output_gets_the_reply_alone(vkinfer, hello, prompts):
@@ -79,6 +80,52 @@ def test_a_terminal_is_shown_escape_codes_and_markup_as_text(vkinfer, scripted):
     model = scripted([reply.encode(), END])
     assert vkinfer("run", model, "-p", "Hi", terminal=True).out == "\\x1b]0;title\\x07[bold]\\r\\x9b2J\tx\n"
     assert vkinfer("run", model, "-p", "Hi").out == reply
+
+
+HARMONY = [b"<|channel|>", b"<|message|>", b"<|end|>", b"<|return|>"]
+REASONERS = {
+    "tags": ([b"<think>", b"\nHm\n", b"</think>", b"\n\nYes", END], {}),
+    "opened by the template": ([b"Hm", b"</think>", b"Yes", END], {"template": CHATML + "<think>"}),
+    "Gemma 4": (
+        [b"<|channel>", b"thought\nHm", b"<channel|>", b"Yes", END],
+        {"controls": [b"<|channel>", b"<channel|>"]},
+    ),
+    # No token can come twice in a script, so the second header is spelled in text.
+    "gpt-oss": (
+        [HARMONY[0], b"analysis", HARMONY[1], b"Hm", HARMONY[2], b"<|channel|>final<|message|>", b"Yes", HARMONY[3]],
+        {"controls": HARMONY},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", REASONERS)
+def test_reasoning_reaches_a_pipe_between_the_same_tags_whatever_the_model(vkinfer, scripted, kind):
+    script, options = REASONERS[kind]
+    assert vkinfer("run", scripted(script, **options), "-p", "Hi").out == "<think>\nHm\n</think>\n\nYes"
+
+
+def test_reasoning_that_cannot_be_switched_off_is_hidden(vkinfer, scripted):
+    script, options = REASONERS["gpt-oss"]
+    model = scripted(script, **options)
+    assert vkinfer("run", model, "-p", "Hi", "--no-think").out == "Yes"
+    cut = vkinfer("run", model, "-p", "Hi", "--no-think", "-n", 4)
+    assert cut.out == "" and "still reasoning" in cut.err
+
+
+def test_the_file_s_sampling_is_the_default_everywhere(vkinfer, scripted):
+    def recommend(writer):
+        writer.add_float32("general.sampling.temp", 0)
+        writer.add_int32("general.sampling.top_k", -1)
+        writer.add_float32("general.sampling.top_p", 7)
+
+    unsure = scripted([b"z", b"z"], margin=1.0, customize=recommend)
+    outcome = vkinfer("run", unsure, "-p", "Hi", "-n", 12)
+    assert outcome.out == "z" * 12 and "'general.sampling.top_p' is not a valid top-p, so 0.95" in outcome.err
+    assert vkinfer("run", unsure, "-p", "Hi", "-n", 12, "--temp", 1, "--seed", 1).out != "z" * 12
+    assert vkinfer("chat", unsure, "-n", 12, stdin=b"Hi").out == "z" * 12 + "\n"
+    with load(unsure, device=0) as model, pytest.warns(VkinferWarning, match="top_p"):
+        assert "".join(piece.text for piece in model.generate("Hi", 12)) == "z" * 12
+        assert "".join(piece.answer for piece in model.chat([{"role": "user", "content": "Hi"}], 12)) == "z" * 12
 
 
 def test_a_warning_is_one_plain_line(vkinfer, hello):

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import re
+import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "c0ffee" * 6 + "c0de"
+import pytest
+from huggingface_hub import constants
 
 
 class MockHub(ThreadingHTTPServer):
@@ -19,6 +22,35 @@ class MockHub(ThreadingHTTPServer):
         self.requests = []
         self.downloads = []
 
+    def commit(self, name):
+        """It changes whenever a file does."""
+        return hashlib.sha1(
+            repr([(file, len(data), data[:99]) for file, data in self.repositories[name].items()]).encode()
+        ).hexdigest()
+
+    def unplug(self):
+        self.shutdown()
+        self.server_close()
+
+
+@contextmanager
+def mock_hub(folder):
+    """Stands in for the Hub, with empty caches in `folder`, which becomes the current one."""
+    with MockHub() as hub, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        patch.setattr(constants, "ENDPOINT", hub.url)
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+        patch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        patch.setenv("VKINFER_CACHE", str(folder / "cache"))
+        patch.chdir(folder)
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -30,16 +62,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         elif file is None:
             siblings = [{"rfilename": file} for file in hub.repositories[name]]
-            self.reply(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
+            self.reply(200, json.dumps({"id": name, "sha": hub.commit(name), "siblings": siblings}).encode())
         elif name in hub.gated:
             self.reply(401, headers={"X-Error-Code": "GatedRepo"})
         else:
-            self.send_file(file, hub.repositories[name][file])
+            self.send_file(file, hub.repositories[name][file], hub.commit(name))
 
     do_HEAD = do_GET
 
-    def send_file(self, file, content):
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": COMMIT}
+    def send_file(self, file, content, commit):
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"

@@ -1,10 +1,9 @@
-import threading
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
-from tests.files.mock_hub import MockHub
+from tests.files.mock_hub import mock_hub
 from tests.files.samples import write_checkpoint, write_gguf
 from vkinfer.errors import VkinferError, VkinferWarning
 from vkinfer.files.catalog import catalog
@@ -12,29 +11,18 @@ from vkinfer.files.convert import convert
 from vkinfer.files.gguf import read_gguf
 from vkinfer.files.hub import DEFAULT_MODEL, resolve
 from vkinfer.files.repository import is_repository_name
+from vkinfer.files.stock import models_on_disk
 
 QUANTIZATIONS = ["m-BF16.gguf", "m-IQ4_XS.gguf", "m-Q4_K_M.gguf", "m-Q6_K.gguf", "m-Q6_K_L.gguf", "model.f16.gguf"]
-NOT_MODELS = ["README.md", "mmproj-Q8_0.gguf", "m.imatrix.gguf"]
+NOT_MODELS = ["README.md", "mmproj-Q8_0.gguf", "m.imatrix.gguf", "eagle3-m-Q8_0.gguf", "MTP/mtp-m-Q4_0.gguf"]
 LARGE = bytes(range(256)) * (96 << 10)  # 24 MiB: the library reports after every 10
 
 
 @pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    with MockHub() as hub:
-        threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.01}).start()
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("VKINFER_CACHE", str(tmp_path / "cache"))
-        monkeypatch.chdir(tmp_path)
+def hub(tmp_path):
+    with mock_hub(tmp_path) as hub:
         hub.repositories["owner/name"] = named(QUANTIZATIONS + NOT_MODELS)
         yield hub
-        hub.shutdown()
 
 
 @pytest.fixture
@@ -50,11 +38,6 @@ def named(files):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def unplug(hub):
-    hub.shutdown()
-    hub.server_close()
 
 
 @pytest.mark.parametrize(
@@ -106,16 +89,68 @@ def test_a_broken_download_resumes_and_reports_progress(hub):
     assert reports[-1] == ("Downloading m.gguf", len(LARGE), len(LARGE))
 
 
-def test_an_interrupted_download_is_not_taken_for_the_model(hub):
+def stop_halfway(hub):
     def interrupt(task, done, total):
-        raise KeyboardInterrupt
+        if done > total / 2:
+            raise KeyboardInterrupt
 
     hub.repositories["owner/large"] = {"m.gguf": LARGE}
     with pytest.raises(KeyboardInterrupt):
         resolve("owner/large", interrupt)
-    unplug(hub)
+
+
+def test_an_interrupted_download_is_not_taken_for_the_model(hub):
+    stop_halfway(hub)
+    hub.unplug()
+    assert [model.name for model in models_on_disk() if "/" in model.name] == []
     with pytest.raises(VkinferError, match="Cannot reach"):
         resolve("owner/large")
+
+
+def test_the_next_run_goes_on_with_an_interrupted_download(hub):
+    stop_halfway(hub)
+    reports = []
+    assert resolve("owner/large", lambda *report: reports.append(report)).read_bytes() == LARGE
+    assert hub.downloads == ["m.gguf", ("m.gguf", constants.DOWNLOAD_CHUNK_SIZE)]
+    assert reports[0][1] > constants.DOWNLOAD_CHUNK_SIZE
+
+
+def test_a_partial_download_that_was_damaged_is_discarded(hub, tmp_path):
+    stop_halfway(hub)
+    [partial] = tmp_path.rglob("*.incomplete")
+    partial.write_bytes(bytes(1000))
+    assert resolve("owner/large").read_bytes() == LARGE
+
+
+def test_an_update_fetches_only_a_file_that_changed(hub):
+    resolve("owner/name:Q6_K")
+    hub.repositories["owner/name"]["README.md"] = b"Edited"
+    assert resolve("owner/name", update=True).read_text() == "m-Q6_K.gguf"
+    assert hub.downloads == ["m-Q6_K.gguf"]
+    hub.repositories["owner/name"]["m-Q6_K.gguf"] = b"Mended"
+    assert resolve("owner/name").read_text() == "m-Q6_K.gguf"
+    assert resolve("owner/name", update=True).read_text() == resolve("owner/name").read_text() == "Mended"
+    hub.unplug()
+    with pytest.warns(VkinferWarning, match="may not be the latest"):
+        assert resolve("owner/name", update=True).read_text() == "Mended"
+
+
+def test_each_model_on_disk_is_listed_under_a_name_that_loads_it(hub, checkpoint):
+    files = [*QUANTIZATIONS, "other/m-Q6_K.gguf", "odd.gguf", "m-UD-Q4_K_XL.gguf"]
+    hub.repositories["owner/name"] = named(files)
+    paths = {resolve(None), *(resolve(f"owner/name:{file}") for file in files)}
+    hub.unplug()
+    listed = {model.name: model for model in models_on_disk() if "/" in model.name}
+    assert {model.path for model in listed.values()} == paths and len(paths) == len(files) + 1
+    assert all(
+        resolve(name) == model.path and model.size == model.path.stat().st_size for name, model in listed.items()
+    )
+    assert {"owner/name:IQ4_XS", "owner/name:Q6_K_L", f"{DEFAULT_MODEL}:Q8_0"} < listed.keys()
+
+
+@pytest.mark.parametrize("prefix", ["hf.co/", "https://huggingface.co/"])
+def test_a_repository_as_its_page_writes_it(prefix):
+    assert resolve(f"{prefix}owner/name:Q6_K").name == "m-Q6_K.gguf"
 
 
 def test_gated_absent_and_offline_are_told_apart(hub, monkeypatch):
@@ -149,9 +184,9 @@ def test_a_file_wins_over_a_repository_of_the_same_name():
 def test_catalog_names(hub):
     assert all(map(is_repository_name, catalog().values()))
     hub.repositories[catalog()["llama3.2-1b"]] = named(QUANTIZATIONS)
-    assert resolve("llama3.2-1b:Q6_K").name == "m-Q6_K.gguf"
+    assert resolve("Llama3.2-1B:Q6_K").name == "m-Q6_K.gguf"
     with pytest.raises(VkinferError, match=r"no such file or catalog name.*llama3\.2-1b"):
-        resolve("lama")
+        resolve("lama3.2:1b")
 
 
 def test_a_file_dropped_in_the_models_folder(tmp_path, monkeypatch):
@@ -174,7 +209,7 @@ def test_a_cached_checkpoint_converts_without_a_network(hub, checkpoint):
     path = resolve(None)
     whole = path.read_bytes()
     path.write_bytes(whole[:-100])
-    unplug(hub)
+    hub.unplug()
     assert resolve(None).read_bytes() == whole
     assert read_gguf(resolve(f"{DEFAULT_MODEL}:F16")).tensors["token_embd.weight"].type.name == "F16"
 

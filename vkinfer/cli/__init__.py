@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from vkinfer.cli import bench, chat, convert, devices, info, perplexity, run, tune
+from vkinfer.cli import bench, chat, convert, devices, info, models, perplexity, run, tune
 from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import complain, say, use_utf8, write
 from vkinfer.errors import VkinferError, VkinferWarning
@@ -24,6 +24,7 @@ app = typer.Typer(
 for command in (
     run.run,
     chat.chat,
+    models.pull,
     bench.bench,
     perplexity.perplexity,
     convert.convert,
@@ -32,6 +33,7 @@ for command in (
     tune.tune,
 ):
     app.command()(command)
+app.command("list")(models.list_models)
 
 
 def _show_version(wanted: bool) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vkinfer.cli.completion import model_names
 from vkinfer.cli.inputs import read_text
 from vkinfer.cli.progress import bars
 from vkinfer.errors import VkinferError
@@ -24,8 +25,11 @@ class KvType(StrEnum):
 
 _NAMES = "A GGUF file, a Hub repository (owner/name or owner/name:Q4_K_M) or a catalog name."
 
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_NAMES)]
-OptionalModel = Annotated[str | None, typer.Argument(metavar="MODEL", help=f"{_NAMES} Left out, it is SmolLM2-135M.")]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_NAMES, autocompletion=model_names)]
+OptionalModel = Annotated[
+    str | None,
+    typer.Argument(metavar="MODEL", help=f"{_NAMES} Left out, it is SmolLM2-135M.", autocompletion=model_names),
+]
 CtxOption = Annotated[
     int | None, typer.Option("--ctx", "-c", metavar="N", min=1, help="How many tokens the context holds.")
 ]

@@ -21,6 +21,8 @@ from vkinfer.progress import Progress, silent
 
 TYPES = ("f16", "bf16", "q8_0", "q4_0")
 
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+
 
 @dataclass(frozen=True)
 class _Family:
@@ -79,6 +81,7 @@ def _write(checkpoint: Checkpoint, path: Path, type: GGMLQuantizationType, progr
         # A checkpoint's JSON has no schema. Whatever in it is absent or of the wrong kind fails in this block.
         try:
             describe_vocabulary(checkpoint, writer)
+            _describe_sampling(checkpoint, writer)
             weights = family.describe(checkpoint, writer)
             types = _choose_types(weights, type)
             for name, weight in weights.items():
@@ -104,6 +107,15 @@ def _write(checkpoint: Checkpoint, path: Path, type: GGMLQuantizationType, progr
                 raise VkinferError(f"{name} has values too large for {types[name].name}. Convert to bf16.") from None
             done += math.prod(weight.shape)
         progress(task, total, total)
+
+
+def _describe_sampling(checkpoint: Checkpoint, writer: GGUFWriter) -> None:
+    recommended = checkpoint.json("generation_config.json")
+    if recommended.get("top_k") is not None:
+        writer.add_int32("general.sampling.top_k", recommended["top_k"])
+    for name, key in _SAMPLING.items():
+        if recommended.get(name) is not None:
+            writer.add_float32(f"general.sampling.{key}", recommended[name])
 
 
 def _family(checkpoint: Checkpoint) -> _Family:

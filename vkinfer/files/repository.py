@@ -38,21 +38,31 @@ class Snapshot:
     commit: str
     files: list[str]
 
+    @property
+    def folder(self) -> Path:
+        return _snapshots_folder(self.repository) / self.commit
+
     def fetch(self, file: str, progress: Progress) -> Path:
         """The file's place in the cache, where it appears only once it is whole. A cached file needs no network."""
         from huggingface_hub import hf_hub_download
 
+        from vkinfer.files.download import prefetch
+
         with _explained(self.repository), _reported(f"Downloading {Path(file).name}", progress) as bar:
+            if file.lower().endswith((".gguf", ".safetensors")):
+                prefetch(self.repository, self.commit, file, bar)
             return Path(hf_hub_download(self.repository, file, revision=self.commit, tqdm_class=bar))
+
+
+def cached_repositories() -> list[str]:
+    names = (folder.name.removeprefix("models--").replace("--", "/") for folder in _cache().glob("models--*--*"))
+    return sorted(names)
 
 
 def cached_snapshots(repository: str) -> list[Snapshot]:
     """What has been downloaded from a repository, by any program that shares the cache, the latest first."""
-    from huggingface_hub import constants
-
-    cache = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
     snapshots = []
-    for folder in sorted(cache.glob("snapshots/*"), key=lambda folder: folder.stat().st_mtime, reverse=True):
+    for folder in sorted(_snapshots_folder(repository).glob("*"), key=lambda path: path.stat().st_mtime, reverse=True):
         files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         snapshots.append(Snapshot(repository, folder.name, files))
     return snapshots
@@ -71,6 +81,16 @@ def latest_snapshot(repository: str) -> Snapshot:
                 return snapshot
         raise
     return Snapshot(repository, info.sha or "main", [file.rfilename for file in info.siblings or []])
+
+
+def _cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser()
+
+
+def _snapshots_folder(repository: str) -> Path:
+    return _cache() / f"models--{repository.replace('/', '--')}" / "snapshots"
 
 
 @contextmanager

@@ -1,0 +1,142 @@
+"""The chat's grammar, settings, editor and memory, without a model."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+
+from vkinfer.cli import editor
+from vkinfer.cli.chat_commands import entries, parse, typed_path
+from vkinfer.cli.chat_settings import Settings
+from vkinfer.engine.conversation import Conversation, Turn
+from vkinfer.errors import VkinferError
+from vkinfer.ops.sample import Sampling
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["/?", "/EXIT ", "/system  a b "], [("help", ""), ("bye", ""), ("system", "a b")]),
+        (['"""', " a", "/undo", '"""', "b"], [(None, " a\n/undo"), (None, "b")]),
+        (['/system """a', 'b"""'], [("system", "a\nb")]),
+        (['"""a""" or """b"""', 'c """'], [(None, '"""a""" or """b"""'), (None, 'c """')]),
+    ],
+)
+def test_entries(lines, expected):
+    assert list(map(parse, entries(lines))) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [('"""a', "Close it"), ("/save", "name of a file"), ("/bye now", "no text")]
+)
+def test_bad_entries(line, cause):
+    with pytest.raises(VkinferError, match=cause):
+        list(map(parse, entries([line])))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a backslash divides folders")
+def test_paths_as_people_type_and_drop_them():
+    assert {typed_path(text) for text in ("a (1).txt", "'a (1).txt'", '"a (1).txt"', r"a\ \(1\).txt")} == {
+        Path("a (1).txt")
+    }
+    assert (typed_path("~/a"), typed_path("~$draft")) == (Path.home() / "a", Path("~$draft"))
+
+
+@pytest.mark.parametrize("text", ["temp 0.5", "Temperature=.5", "parameter temperature 0.5", "--temp = 5e-1"])
+def test_a_setting_in_each_spelling(text):
+    chosen = Settings(Sampling(temperature=0.6), {"temperature": 1.0})
+    assert (chosen.change(text), chosen.for_reply["temperature"]) == ("temp is 0.5.", 0.5)
+    assert chosen.change("temp default") == chosen.change("temp") == "temp is 0.6."
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("heat 1", "no setting 'heat'.*temp, top-k"),
+        ("=", "no setting"),
+        ("temp 0,7", "number such as 0.7"),
+        ("temp nan", "temperature must be"),
+        ("top_p 2", "from 0 to 1"),
+        ("max-tokens -1", "whole number"),
+        ("think maybe", "on or off"),
+    ],
+)
+def test_a_bad_setting_changes_nothing(text, cause):
+    chosen = Settings(Sampling(), {})
+    before = chosen.table()
+    with pytest.raises(VkinferError, match=cause):
+        chosen.change(text)
+    assert chosen.table() == before
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.integers(1, 70), st.integers(0, 30)), max_size=12))
+def test_a_prompt_is_the_system_prompt_and_the_latest_turns_that_fit(lengths):
+    def encode(messages):
+        return [ord(character) for message in messages for character in message["content"]]
+
+    conversation, ctx = Conversation("SS"), 64
+    for number, (asked, answered) in enumerate(lengths):
+        question = chr(ord("a") + number) * asked
+        whole = "".join(turn.question + turn.answer for turn in conversation.turns) + question
+        if asked + 2 >= ctx:
+            with pytest.raises(VkinferError, match=f"{asked + 2} tokens.*{ctx}"):
+                conversation.prompt(question, encode, ctx)
+            continue
+        prompt = "".join(map(chr, conversation.prompt(question, encode, ctx)))
+        assert prompt.startswith("SS") and prompt.endswith(question) and whole.endswith(prompt[2:])
+        assert len(prompt) <= 48 or prompt == "SS" + question
+        assert len(whole) + 2 > 48 or prompt == "SS" + whole
+        conversation.turns.append(Turn(question, "." * answered))
+
+
+@pytest.fixture
+def typed(monkeypatch):
+    """The entries that some keys make, in one chat."""
+    monkeypatch.setattr(editor, "_without_echo", editor.suppress)
+
+    def chat(keys):
+        with create_pipe_input() as keyboard, create_app_session(input=keyboard):
+            keyboard.send_text(keys + "\x04")
+            return list(editor.typed_entries())
+
+    return chat
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("bc\x01a\x05d e\x17\r", ["abcd "]),
+        ("a\x1b\rb\rc\r", ["a\nb", "c"]),
+        ("\x1b[200~a\r\n\tb\r\n\x1b[201~c\r", ["a\n\tb\nc"]),
+        ('"""a\r\rb"""\r', ['"""a\n\nb"""']),
+        ("a\x03b\r", ["b"]),
+    ],
+    ids=["editing", "Alt-Enter", "paste", "quotes", "Ctrl-C"],
+)
+def test_the_editor(typed, keys, expected):
+    assert typed(keys) == expected
+
+
+def test_history_outlives_the_chat_and_is_private(typed, history):
+    typed("é\x1b\rb\r")
+    assert list(editor._History(history).load_history_strings()) == ["é\nb"]
+    assert os.name != "posix" or history.stat().st_mode & 0o077 == 0
+
+
+def test_a_history_that_cannot_be_kept_costs_nothing_else(typed, history):
+    history.mkdir(parents=True)
+    assert typed("a\r") == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("text", "rest"), [("/sa", ["save"]), ("/set th", ["think"]), ("/file no", ["tes"]), ("sa", [])]
+)
+def test_completion(text, rest, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("notes").touch()
+    assert [found.text for found in editor._Commands().get_completions(editor.Document(text), None)] == rest

@@ -1,0 +1,45 @@
+"""`vkinfer pull` and `vkinfer list`: getting a model, and seeing which are here."""
+
+from typing import Annotated
+
+import typer
+
+from vkinfer.cli.loading import OptionalModel
+from vkinfer.cli.progress import bars
+from vkinfer.cli.tables import byte_size, plain_table
+from vkinfer.cli.terminal import say, visible, write
+
+
+def pull(model: OptionalModel = None) -> None:
+    """Download a model, or its newer upload, and print its path."""
+    from vkinfer.files.gguf import read_gguf, require_language_model
+    from vkinfer.files.hub import resolve
+
+    file = read_gguf(resolve(model, bars, update=True))
+    require_language_model(file)
+    write(f"{file.path}\n")
+
+
+def list_models(
+    catalog: Annotated[bool, typer.Option("--catalog", help="Show the short names that can be pulled.")] = False,
+    paths: Annotated[bool, typer.Option("--paths", help="Show each model's file too.")] = False,
+) -> None:
+    """Show the models that are on disk."""
+    from vkinfer.files.catalog import catalog as repositories
+
+    if catalog:
+        write(plain_table([("NAME", "REPOSITORY"), *repositories().items()], "<<"))
+        return
+
+    from vkinfer.files.stock import models_on_disk
+
+    short_names = {repository: name for name, repository in repositories().items()}
+    rows = [("MODEL", "SIZE", "SHORT NAME", "PATH" * paths)]
+    for model in models_on_disk():
+        repository, _, quantization = model.name.partition(":")
+        short = f"{short_names[repository]}:{quantization}" if repository in short_names else ""
+        rows.append((model.name, byte_size(model.size), short, str(model.path) * paths))
+    if len(rows) == 1:
+        say("There are no models on disk. `vkinfer pull NAME` gets one, and `vkinfer list --catalog` has names.")
+    else:
+        write(plain_table([[visible(cell).replace("\n", " ") for cell in row] for row in rows], "<><<"))
