@@ -147,6 +147,12 @@ def test_text_in_each_form_that_editors_save(tmp_path, monkeypatch, encoding, en
     assert list(inputs.standard_input_lines()) == ["é 🦙", "", "b"]
 
 
+def test_a_huge_prompt_is_refused_without_being_counted(vkinfer, scripted):
+    model, huge = scripted(OK), b"word " * (1 << 20)
+    for command in ("run", "chat"):
+        vkinfer(command, model, stdin=huge).assert_refused(f"about {len(huge)} tokens", "holds 256")
+
+
 class Endless(io.RawIOBase):
     def readable(self):
         return True

@@ -1,13 +1,14 @@
+import json
 import re
 import warnings
 from datetime import datetime
 
-import jinja2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.shared import SHARED, shared_file
+from tests.text.renderings import CHATS, RECORD, SETTING, digest, undated
 from tests.text.vocabularies import byte_level, public_tokenizer, sentence_piece, tokenizer_of
 from vkinfer.errors import VkinferError, VkinferWarning
 from vkinfer.files.metadata import Metadata
@@ -176,25 +177,6 @@ class TestSystemRole:
         assert ChatTemplate(CHATML, TOKENIZER).render([system("s")], False) == "<|im_start|>system\ns<|im_end|>\n"
 
 
-CALL = {"id": "123456789", "type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
-CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "<a> city"}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it", "parameters": CITY}}]
-CHATS = [
-    ([user("Hi")], {}),
-    ([user(" 1 < 2 \n"), assistant("Yes.")], {"add_generation_prompt": False}),
-    ([user("Hi"), assistant("<think>\nHm.\n</think>\n\nHello"), user("Ça va? 🦙")], {"enable_thinking": True}),
-    ([system("Be brief."), user("Hi"), assistant("Hello"), user("More")], {"enable_thinking": False}),
-    (
-        [
-            user("Weather?"),
-            assistant("", tool_calls=[CALL]),
-            {"role": "tool", "name": "weather", "tool_call_id": "123456789", "content": "Rain"},
-        ],
-        {"tools": TOOLS},
-    ),
-]
-
-
 @pytest.mark.filterwarnings("ignore:This model's chat template has no system role")
 @pytest.mark.parametrize("name", PUBLIC_TEMPLATES)
 def test_ordinary_chats_are_tokenized_as_their_whole_text(name):
@@ -212,16 +194,11 @@ def test_ordinary_chats_are_tokenized_as_their_whole_text(name):
 
 
 @pytest.mark.parametrize("name", PUBLIC_TEMPLATES)
-@pytest.mark.parametrize(("messages", "variables"), CHATS)
-def test_renders_as_transformers_does(name, messages, variables):
-    utilities = pytest.importorskip("transformers.utils.chat_template_utils")
-    template = public_template(name)
-    arguments = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"} | variables
-    try:
-        [expected], _ = utilities.render_jinja_template([messages], chat_template=template.source, **arguments)
-    except jinja2.TemplateError as error:
-        with warnings.catch_warnings(), pytest.raises((VkinferError, VkinferWarning), match=f"{error}|no system role"):
-            warnings.simplefilter("error")
-            template.render(messages, **variables)
-    else:
-        assert template.render(messages, **variables) == expected
+def test_renders_as_transformers_does(name):
+    template = ChatTemplate(undated(shared_file(f"templates/{name}")), TOKENIZER)
+    for (messages, variables), expected in zip(CHATS, json.loads(RECORD.read_bytes())[name], strict=True):
+        if expected is None:  # the template raised an error
+            with warnings.catch_warnings(action="error"), pytest.raises((VkinferError, VkinferWarning)):
+                template.render(messages, **SETTING, **variables)
+        else:
+            assert digest(template.render(messages, **SETTING, **variables)) == expected

@@ -53,6 +53,7 @@ def run(
     messages.append({"role": "user", "content": text})
 
     with load_model(model, ctx, device, kv_type, chat_template) as loaded:
+        replies.refuse_far_too_long(loaded, text, "The prompt")
         raw = raw or loaded.template is None
         if raw:
             if system:
