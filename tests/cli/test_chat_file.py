@@ -55,7 +55,7 @@ def with_messages(*messages):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "line 1, column 1"),
+        ("", "is empty"),
         (json.dumps(SAVED)[:-2], "JSON is broken"),
         ("[" * 100_000, "nests too deeply"),
         ("1" * 10_000, "huge number"),

@@ -28,9 +28,9 @@ def test_raw_skips_the_template_as_does_a_model_without_one(vkinfer, hello, scri
 def test_a_broken_template_can_be_replaced(vkinfer, scripted, tmp_path, prompts):
     model = scripted([b"ok", END], template="{% if %}")
     vkinfer("run", model, "-p", "Hi").assert_refused("--chat-template")
-    (tmp_path / "template").write_bytes(b"\xef\xbb\xbfQ: {{ messages[0].content }}\r\nA:\r\n")
+    (tmp_path / "template").write_bytes(b"\xef\xbb\xbfQ: {{ messages[0].content }}\r\nA:\r\n\r\n")
     assert vkinfer("run", model, "-p", "Hi", "--chat-template", tmp_path / "template").out == "ok"
-    assert prompts[0].text == "Q: Hi\nA:"
+    assert prompts[0].text == "Q: Hi\nA:\n"
 
 
 @pytest.mark.parametrize("content", ["é\nb", "é\nb\n", "\ufeffé\r\nb\r\n"])

@@ -48,12 +48,13 @@ def load_chat(path: Path) -> Conversation:
     try:
         saved = json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise _not_a_chat(path, f"its JSON is broken at line {error.lineno}, column {error.colno}") from None
+        broken = f"its JSON is broken at line {error.lineno}, column {error.colno}"
+        raise _not_a_chat(path, broken if error.doc else "it is empty") from None
     except (ValueError, RecursionError):
         raise _not_a_chat(path, "its JSON has a huge number or nests too deeply") from None
     if not isinstance(saved, dict) or saved.get("format") != FORMAT or not isinstance(saved.get("messages"), list):
         raise _not_a_chat(path, f'it needs "format": "{FORMAT}" and a list of "messages"')
-    if saved.get("version") != VERSION:
+    if saved.get("version") not in (VERSION, str(VERSION)):
         raise VkinferError(
             f"{path} is a chat of version {saved.get('version')!r:.20}, and this vkinfer reads version {VERSION}. "
             "Upgrade vkinfer."

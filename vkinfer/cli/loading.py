@@ -52,8 +52,8 @@ def open_file(name: str | None) -> "GgufFile":
 def load_model(
     name: str | None, ctx: int | None, device: str | None, kv_type: KvType, chat_template: Path | None = None
 ) -> "Model":
-    template = read_text(chat_template) if chat_template else None
-    if template == "":
+    template = read_text(chat_template) + "\n" if chat_template else None  # Jinja drops the last line ending itself
+    if template and template.isspace():
         raise VkinferError(f"{chat_template} is empty. Give a file that holds a Jinja chat template.")
 
     from vkinfer.engine.model import Model

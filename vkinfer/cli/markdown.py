@@ -26,7 +26,7 @@ _PARSER.enable(["strikethrough", "table"]).disable(["image", "reference"])
 _THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})  # no backgrounds, which suit few terminals
 
 _LEAST_PAUSE = 0.03  # seconds between two drawings
-_PAUSE_PER_SECOND_DRAWN = 20  # so that drawing takes a twentieth of the time at most, and generation keeps its speed
+_PAUSE_PER_SECOND_DRAWN = 20  # so that drawing takes about a twentieth of the time, and generation keeps its speed
 _UNWRAPPED = 1 << 16
 
 
@@ -72,7 +72,7 @@ class MarkdownStream:
         self._live = Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
         self._pending = ""
         self._printed = False
-        self._next_drawing = 0.0
+        self._next_drawing = self._last_cost = 0.0
 
     def write(self, text: str) -> None:
         self._pending += visible(text.replace("\r", ""))
@@ -84,7 +84,8 @@ class MarkdownStream:
         lines = self._lines(_Block(self._pending), self._console.width)
         self._live.update(Text("\n").join(lines[-max(self._console.height - 1, 1) :]), refresh=True)
         end = time.monotonic()
-        self._next_drawing = end + max(_LEAST_PAUSE, (end - start) * _PAUSE_PER_SECOND_DRAWN)
+        cost, self._last_cost = min(end - start, self._last_cost), end - start  # one slow drawing loaded a lexer
+        self._next_drawing = end + max(_LEAST_PAUSE, cost * _PAUSE_PER_SECOND_DRAWN)
 
     def close(self) -> None:
         """Prints the rest, and leaves the cursor at the start of a line."""
