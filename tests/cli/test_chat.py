@@ -102,8 +102,8 @@ def test_a_file_goes_with_the_next_message_alone(vkinfer, ok, prompts, tmp_path,
 
 
 def test_settings_shape_the_replies_that_follow(vkinfer, hello):
-    typed = ["/set max-tokens 1", "a", "/set max-tokens default", "/set stop the", "b"]
-    assert vkinfer("chat", hello, stdin=lines(*typed)).out == "Hel\nHello \n"
+    typed = ["/set max-tokens 1", "a", "/set max-tokens default", '/set stop " the"', "b"]
+    assert vkinfer("chat", hello, stdin=lines(*typed)).out == "Hel\nHello\n"
 
 
 def test_reasoning_is_shown_but_not_sent_back_and_can_be_switched_off(vkinfer, scripted, prompts):

@@ -148,9 +148,16 @@ def test_each_model_on_disk_is_listed_under_a_name_that_loads_it(hub, checkpoint
     assert {"owner/name:IQ4_XS", "owner/name:Q6_K_L", f"{DEFAULT_MODEL}:Q8_0"} < listed.keys()
 
 
-@pytest.mark.parametrize("prefix", ["hf.co/", "https://huggingface.co/"])
-def test_a_repository_as_its_page_writes_it(prefix):
-    assert resolve(f"{prefix}owner/name:Q6_K").name == "m-Q6_K.gguf"
+@pytest.mark.parametrize(
+    ("link", "file"),
+    [
+        ("hf.co/owner/name:Q6_K", "m-Q6_K.gguf"),
+        ("https://huggingface.co/owner/name/", "m-Q4_K_M.gguf"),
+        ("https://huggingface.co/owner/name/resolve/main/m-BF16.gguf?download=true", "m-BF16.gguf"),
+    ],
+)
+def test_a_link_to_a_repository_or_a_file(link, file):
+    assert resolve(link).name == file
 
 
 def test_gated_absent_and_offline_are_told_apart(hub, monkeypatch):

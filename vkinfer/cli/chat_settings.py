@@ -36,7 +36,7 @@ SETTINGS = {
     "repeat-penalty": _Setting("repeat_penalty", float, "a number such as 1.1"),
     "seed": _Setting("seed", int, "a whole number"),
     "max-tokens": _Setting("max_tokens", _count, "a whole number from 0"),
-    "stop": _Setting("stop", lambda text: [text], "a text"),
+    "stop": _Setting("stop", lambda text: [re.sub(r"""^(["'])(.+)\1$""", r"\2", text)], "a text"),
     "think": _Setting("think", _switch, "on or off"),
     "markdown": _Setting("markdown", _switch, "on or off"),
 }

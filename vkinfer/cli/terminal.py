@@ -5,6 +5,7 @@ import io
 import os
 import re
 import sys
+from pathlib import Path
 
 import typer
 
@@ -17,6 +18,7 @@ _CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)  # Windows gives the second
 
 
 def use_utf8() -> None:
+    sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115 (a service may start us with it closed)
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")

@@ -29,7 +29,8 @@ from vkinfer.progress import Progress, silent
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONVERSION = "q8_0"
 
-_LINK = re.compile(r"^(https://)?(huggingface|hf)\.co/")  # as a browser or a model's page writes a repository
+# A repository or one of its files, as a browser or a model's page writes it.
+_LINK = re.compile(r"(?:https://)?(?:huggingface|hf)\.co/([^/:?]+/[^/:?]+)(?::|/(?:blob|resolve)/main/|/?)([^?]*).*")
 
 
 def resolve(model: str | os.PathLike[str] | None, progress: Progress = silent, update: bool = False) -> Path:
@@ -44,7 +45,8 @@ def resolve(model: str | os.PathLike[str] | None, progress: Progress = silent, u
     if dropped := dropped_models().get(model.removesuffix(".gguf")):
         return dropped
 
-    name, _, quantization = _LINK.sub("", model).partition(":")
+    link = _LINK.fullmatch(model)
+    name, quantization = link.groups() if link else model.partition(":")[::2]
     names = catalog()
     if name.lower() in names:
         return _from_hub(names[name.lower()], quantization, progress, update)
