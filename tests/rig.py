@@ -40,7 +40,10 @@ class Rig:
     def __init__(self, device):
         self.device, self.arena = device, GuardedArena(device)
         self.workspace = Workspace(device, self.arena)
-        self.loader = WeightLoader(device, self.arena)
+        self.loader = WeightLoader(self.allocate)
+
+    def allocate(self, size, use):
+        return self.arena.allocate(size)
 
     def put(self, array):
         buffer = self.arena.allocate(array.nbytes)
@@ -63,7 +66,7 @@ class Rig:
             self.workspace.tile = lambda problem: tile
 
     def run(self, stages):
-        self.loader.upload()
+        self.loader.upload(self.device)
         run_once(self.device, stages)
         assert all((guard.view() == 0xFF).all() for guard in self.arena.guards), "a kernel wrote out of bounds"
 

@@ -20,13 +20,17 @@ def load(
     ctx: int | None = None,
     device: int | str | None = None,
     kv_type: str = "f16",
+    max_memory: int | None = None,
 ) -> "Model":
-    """Load a file, a Hub repository or a catalog name onto the best device, or onto the one with this index or name."""
+    """Load a file, a Hub repository or a catalog name onto the best device, or onto the one with this index or name.
+
+    `max_memory` caps the bytes of device memory that are used.
+    """
     from vkinfer.engine.model import Model
     from vkinfer.files.gguf import read_gguf
     from vkinfer.files.hub import resolve
 
-    return Model(read_gguf(resolve(model)), ctx, device, kv_type)
+    return Model(read_gguf(resolve(model)), ctx, device, kv_type, max_memory=max_memory)
 
 
 def load_tokenizer(model: str | os.PathLike[str] | None = None) -> "Tokenizer":

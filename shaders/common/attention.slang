@@ -2,19 +2,20 @@
 module attention;
 
 __exported import common.batch;
+__exported import common.heads;
 __exported import common.reduce;
 __exported import common.softmax;
 __exported import common.subgroup;
 __exported import common.words;
 __exported import formats.kv;
+import common.nonlinear;
 
-public extern static const uint HEADS;
-public extern static const uint KV_HEADS;
-public extern static const uint HEAD;
-/// HEAD, padded with zeros in the queries and the cache.
-public extern static const uint DIMS;
 /// A query sees this many positions, ending with its own; 0 for all.
 public extern static const uint WINDOW;
+/// With a window, the cache is a ring of this many positions.
+public extern static const uint RING;
+/// Whether each head has a score that takes its share of the softmax, and has no value.
+public extern static const bool SINKS;
 /// Multiplies scores. It includes log2(e), so that softmax can use exp2.
 public extern static const float SCALE;
 /// Workgroups that divide the keys of a query among them.
@@ -46,7 +47,10 @@ public struct Query
 public struct Attention<Kv : IKvFormat>
 {
     public Batch* batch;
-    /// [token][head][DIMS]
+    public Projections projections;
+    /// Times log2(e).
+    public float* sinks;
+    /// [token][head][DIMS], from `attention_prepare`.
     public float* queries;
     public uint* keys;
     public uint* values;
@@ -61,16 +65,37 @@ public struct Attention<Kv : IKvFormat>
     public Kv key(uint kvHead, uint position, uint octet) { return Kv.load(keys + row(kvHead, position), DIMS, octet); }
     public Kv value(uint kvHead, uint position, uint octet) { return Kv.load(values + row(kvHead, position), DIMS, octet); }
 
+    /// Makes a token's key and value as the cache holds them, and stores them if this thread is `active`.
+    [ForceInline]
+    public void append(uint token, uint position, uint kvHead, bool active, uint thread, out Kv key[PIECES], out Kv value[PIECES])
+    {
+        Head heads[2] = { projections.key(token, position, kvHead, thread), projections.value(token, kvHead, thread) };
+        [ForceUnroll]
+        for (uint i = 0; i < PIECES; i++)
+        {
+            key[i] = Kv.pack(heads[0].pieces[i], thread);
+            value[i] = Kv.pack(heads[1].pieces[i], thread);
+            if (!active || !hasPiece(i, thread))
+                continue;
+            key[i].store(keys + row(kvHead, position), DIMS, octetOf(i, thread));
+            value[i].store(values + row(kvHead, position), DIMS, octetOf(i, thread));
+        }
+    }
+
     public void write(Query query, uint dim, float2 pair)
     {
-        if (query.exists && dim < HEAD)
-            store2(output + query.token * roundUp(HEADS * HEAD, 32) + query.head * HEAD + dim, pair);
+        if (!query.exists || dim >= HEAD)
+            return;
+        let gates = GATED ? projections.gates(query.token, query.head, dim) : 0;
+        let gated = GATED ? pair * float2(sigmoid(gates.x), sigmoid(gates.y)) : pair;
+        store2(output + query.token * roundUp(HEADS * HEAD, 32) + query.head * HEAD + dim, gated);
     }
 
     public void write(Query query, uint quad, Partial whole)
     {
-        write(query, 4 * quad, whole.result().xy);
-        write(query, 4 * quad + 2, whole.result().zw);
+        let result = (SINKS ? whole.plus({ sinks[query.head], 1, float4(0) }) : whole).result();
+        write(query, 4 * quad, result.xy);
+        write(query, 4 * quad + 2, result.zw);
     }
 
     public void storePartial(Query query, uint split, uint quad, Partial part)
@@ -89,5 +114,5 @@ public struct Attention<Kv : IKvFormat>
     }
 
     float* partial(uint token, uint head, uint split) { return partials + ((token * HEADS + head) * SPLITS + split) * (DIMS + 4); }
-    uint row(uint kvHead, uint position) { return (kvHead * capacity + position) * Kv.rowWords(DIMS); }
+    uint row(uint kvHead, uint position) { return (kvHead * capacity + (WINDOW == 0 ? position : position % RING)) * Kv.rowWords(DIMS); }
 }

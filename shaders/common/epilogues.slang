@@ -1,12 +1,10 @@
 // What a linear layer does with its results, before they ever reach memory.
 //
-// Results come in pairs of neighbouring outputs. Rows are arranged at load so that a pair is what belongs together:
-// a gate and its value, or the two coordinates that a rotation mixes.
+// Results come in pairs of neighbouring outputs, and rows are arranged at load so that a gate and its value are a pair.
 module epilogues;
 
-import common.batch;
 import common.words;
-__exported import formats.floats;
+__exported import common.nonlinear;
 
 /// `token` is the row of the batch, and `output` the even number of the pair's first output. An epilogue starts
 /// with an address, and is the last of a kernel's push constants.
@@ -39,29 +37,56 @@ public struct Accumulate<let STRIDE : uint> : IEpilogue
     }
 }
 
-float silu(float x) { return x / (1 + exp(min(-x, 80))); }
-
-/// y = silu(gate) * value, where gates and values alternate.
-public struct SwiGlu<let STRIDE : uint> : IEpilogue
+/// y = activation(result)
+public struct Activate<Activation : IActivation, let STRIDE : uint> : IEpilogue
 {
     float* y;
 
     public void finish(uint token, uint output, float2 values, uint2 fetched)
     {
-        y[token * STRIDE + output / 2] = silu(values.x) * values.y;
+        store2(y + token * STRIDE + output, float2(Activation.gated(values.x, 1), Activation.gated(values.y, 1)));
     }
 }
 
-/// y = silu(y) * result, where the gates are in another format and had a pass of their own.
-public struct GateBy<let STRIDE : uint> : IEpilogue
+/// y = cap * tanh(result / cap)
+public struct Softcap<let STRIDE : uint> : IEpilogue
 {
     float* y;
-
-    public override uint2 fetch(uint token, uint output) { return asuint(load2(y + token * STRIDE + output)); }
+    float cap;
 
     public void finish(uint token, uint output, float2 values, uint2 fetched)
     {
-        store2(y + token * STRIDE + output, float2(silu(asfloat(fetched.x)), silu(asfloat(fetched.y))) * values);
+        store2(y + token * STRIDE + output, cap * (2 * float2(sigmoid(2 * values.x / cap), sigmoid(2 * values.y / cap)) - 1));
+    }
+}
+
+/// y = activation(gate) * value, where gates and values alternate. If WEIGHTED, each row of y has a factor too.
+public struct GatedPairs<Activation : IActivation, let STRIDE : uint, let WEIGHTED : bool> : IEpilogue
+{
+    float* y;
+    float* weights;
+
+    public override uint2 fetch(uint token, uint output) { return uint2(asuint(WEIGHTED ? weights[token] : 1.0), 0); }
+
+    public void finish(uint token, uint output, float2 values, uint2 fetched)
+    {
+        y[token * STRIDE + output / 2] = Activation.gated(values.x, values.y) * asfloat(fetched.x);
+    }
+}
+
+/// The same where the results are all gates, and the values are in memory.
+public struct Gates<Activation : IActivation, let STRIDE : uint, let WEIGHTED : bool, let VALUE_STRIDE : uint> : IEpilogue
+{
+    float* y;
+    float* weights;
+    float* values;
+
+    public override uint2 fetch(uint token, uint output) { return asuint(load2(values + token * VALUE_STRIDE + output)); }
+
+    public void finish(uint token, uint output, float2 gates, uint2 fetched)
+    {
+        let gated = float2(Activation.gated(gates.x, asfloat(fetched.x)), Activation.gated(gates.y, asfloat(fetched.y)));
+        store2(y + token * STRIDE + output, gated * (WEIGHTED ? weights[token] : 1));
     }
 }
 
@@ -79,66 +104,37 @@ public struct Biased<Then : IEpilogue> : IEpilogue
     }
 }
 
-/// Where rotated keys and values go. `head` counts the key heads and then the value heads.
-public interface IKvSink
+/// Adds an expert's bias first. Here a `token` is one of a real token's choices.
+public struct ExpertBiased<Then : IEpilogue, let ROWS : uint> : IEpilogue
 {
-    void put(uint token, uint position, uint head, uint dim, float2 values);
-}
+    float* biases;
+    uint* chosen;
+    Then then;
 
-/// Straight into a cache of 16-bit floats.
-public struct IntoCache<T : INarrowFloat, let DIMS : uint, let KV_HEADS : uint> : IKvSink
-{
-    uint* keys;
-    uint* values;
-    uint capacity;
-
-    public void put(uint token, uint position, uint head, uint dim, float2 pair)
-    {
-        let at = ((head % KV_HEADS * capacity + position) * DIMS + dim) / 2;
-        if (head < KV_HEADS)
-            keys[at] = T.pack(pair);
-        else
-            values[at] = T.pack(pair);
-    }
-}
-
-/// Into [token][head] rows of floats, for a cache that is quantized 32 values at a time.
-public struct IntoRows<let DIMS : uint, let KV_HEADS : uint> : IKvSink
-{
-    float* rows;
-
-    public void put(uint token, uint position, uint head, uint dim, float2 pair)
-    {
-        store2(rows + (token * 2 * KV_HEADS + head) * DIMS + dim, pair);
-    }
-}
-
-/// The results are queries, keys and values, in heads of HEAD values that are stored DIMS apart.
-/// Applies RoPE to the first two.
-public struct Rotate<Sink : IKvSink, let HEAD : uint, let DIMS : uint, let HEADS : uint, let KV_HEADS : uint> : IEpilogue
-{
-    Batch* batch;
-    /// For each pair of a head, in 2^-32 of a turn per position. The product with a position then wraps around
-    /// exactly, where a float angle would be off by 0.01 at position 100,000.
-    uint* frequencies;
-    float* queries;
-    Sink sink;
-
-    public override uint2 fetch(uint token, uint output) { return { batch->start, frequencies[output % HEAD / 2] }; }
+    public override uint2 fetch(uint token, uint output) { return then.fetch(token, output); }
 
     public void finish(uint token, uint output, float2 values, uint2 fetched)
     {
-        let position = fetched.x + token;
-        let head = output / HEAD;
-        var pair = values;
-        if (head < HEADS + KV_HEADS)
-        {
-            let angle = int(position * fetched.y) * (float.getPi() / 2147483648.0);
-            pair = cos(angle) * values + sin(angle) * float2(-values.y, values.x);
-        }
-        if (head < HEADS)
-            store2(queries + (token * HEADS + head) * DIMS + output % HEAD, pair);
-        else
-            sink.put(token, position, head - HEADS, output % HEAD, pair);
+        then.finish(token, output, values + load2(biases + chosen[token] * ROWS + output), fetched);
+    }
+}
+
+/// Adds the biases of a token's USED experts first, each with its weight.
+public struct MixtureBiased<Then : IEpilogue, let ROWS : uint, let USED : uint> : IEpilogue
+{
+    float* biases;
+    uint* chosen;
+    float* weights;
+    Then then;
+
+    public override uint2 fetch(uint token, uint output) { return then.fetch(token, output); }
+
+    public void finish(uint token, uint output, float2 values, uint2 fetched)
+    {
+        var sums = values;
+        [ForceUnroll]
+        for (uint i = 0; i < USED; i++)
+            sums += load2(biases + chosen[token * USED + i] * ROWS + output) * weights[token * USED + i];
+        then.finish(token, output, sums, fetched);
     }
 }

@@ -1,6 +1,7 @@
 // What the kernels that take many tokens through a linear layer have in common.
 module matmul;
 
+import common.experts;
 __exported import common.activations;
 __exported import common.batch;
 __exported import common.epilogues;
@@ -10,29 +11,77 @@ __exported import formats.weights;
 
 public extern static const uint ROWS;
 
-public struct Matmul<Weights : IFormat, Epilogue : IEpilogue>
+/// What a workgroup's tile of staged rows is multiplied by.
+public struct Work
 {
-    public Batch* batch;
-    public uint* staged;
-    /// For each token, what undoes the scaling of its staged row and completes its norm.
-    public float* factors;
     public uint* weights;
-    /// The layer's output that row 0 gives: a layer whose tensors differ in format is several dispatches.
-    public uint firstOutput;
-    public Epilogue epilogue;
+    /// Staged rows from here on are not in use.
+    public uint end;
 
     /// Past the matrix's edges this gives its last row or group again: the results are dropped, or the inputs zero.
-    public Weights load(uint row, uint group)
+    public Weights load<Weights : IFormat>(uint row, uint group)
     {
         return Weights.load(weights + min(row, ROWS - 1) * Weights.rowWords(COLUMNS), COLUMNS, min(group, GROUPS - 1));
     }
+}
 
-    public uint2 fetch(uint token, uint row) { return epilogue.fetch(token, firstOutput + min(row, (ROWS - 1) & ~1u)); }
+public interface ITiling
+{
+    Work work<Weights : IFormat>(uint tile);
 
-    /// For rows `row` and `row + 1`. `token` must be in the batch.
+    /// The `token` and the `output` that an epilogue gets for a staged row and a row of weights.
+    uint2 result(uint staged, uint row);
+}
+
+/// The staged rows are the batch's tokens, and all have the same matrix.
+public struct InOrder : ITiling
+{
+    Batch* batch;
+    uint* weights;
+    /// The layer's output that row 0 gives: a layer whose tensors differ in format is several dispatches.
+    uint firstOutput;
+
+    public Work work<Weights : IFormat>(uint tile) { return { weights, batch->count }; }
+    public uint2 result(uint staged, uint row) { return { staged, firstOutput + row }; }
+}
+
+/// They are the tokens' choices, as `group_choices` sorted them: each tile has one expert.
+public struct ByExpert<let EXPERT_ROWS : uint, let PER_BUFFER : uint> : ITiling
+{
+    Experts<EXPERT_ROWS, PER_BUFFER> experts;
+    /// (expert, end)
+    uint* tiles;
+    uint* choices;
+
+    public Work work<Weights : IFormat>(uint tile)
+    {
+        let entry = load2(tiles + 2 * tile);
+        return { experts.matrix<Weights>(entry.x, COLUMNS), entry.y };
+    }
+
+    public uint2 result(uint staged, uint row) { return { choices[staged], row }; }
+}
+
+public struct Matmul<Tiling : ITiling, Epilogue : IEpilogue>
+{
+    public uint* staged;
+    /// For each staged row, what undoes its scaling and completes its norm.
+    public float* factors;
+    public Tiling tiling;
+    public Epilogue epilogue;
+
+    /// `token` is a staged row that is in use.
+    public uint2 fetch(uint token, uint row)
+    {
+        let result = tiling.result(token, min(row, (ROWS - 1) & ~1u));
+        return epilogue.fetch(result.x, result.y);
+    }
+
+    /// For rows `row` and `row + 1`.
     public void finish(uint token, uint row, float2 values, uint2 fetched)
     {
+        let result = tiling.result(token, row);
         if (row < ROWS)
-            epilogue.finish(token, firstOutput + row, values, fetched);
+            epilogue.finish(result.x, result.y, values, fetched);
     }
 }

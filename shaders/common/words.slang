@@ -64,6 +64,7 @@ public struct Octet
     public float4 high;
 
     public static Octet load(float* at) { return { load4(at), load4(at + 4) }; }
+    public void store(float* at) { store4(at, low); store4(at + 4, high); }
     public float largestMagnitude() { return largest(max(abs(low), abs(high))); }
     public Octet times(float factor) { return { low * factor, high * factor }; }
 

@@ -12,8 +12,9 @@ public interface IKvFormat
     static uint rowWords(uint dims);
     static This load(uint* row, uint dims, uint octet);
 
-    /// The whole workgroup calls this, consecutive threads with consecutive octets. Only the `active` ones write.
-    static void store(uint* row, uint dims, uint octet, Octet values, bool active, uint thread);
+    /// The whole workgroup calls this, four consecutive threads with consecutive octets.
+    static This pack(Octet values, uint thread);
+    void store(uint* row, uint dims, uint octet);
 
     /// The values are `unscaled() * scale()`. Attention scales a dot product or a weight instead of eight values.
     Octet unscaled();
@@ -36,12 +37,14 @@ public struct NarrowKv<T : INarrowFloat> : IKvFormat
         return loaded;
     }
 
-    public static void store(uint* row, uint dims, uint octet, Octet values, bool active, uint thread)
+    public static This pack(Octet values, uint thread)
     {
-        let words = uint4(T.pack(values.low.xy), T.pack(values.low.zw), T.pack(values.high.xy), T.pack(values.high.zw));
-        if (active)
-            store4(row + 4 * octet, words);
+        This packed;
+        packed.words = { T.pack(values.low.xy), T.pack(values.low.zw), T.pack(values.high.xy), T.pack(values.high.zw) };
+        return packed;
     }
+
+    public void store(uint* row, uint dims, uint octet) { store4(row + 4 * octet, words); }
 
     public Octet unscaled()
     {
@@ -76,19 +79,24 @@ public struct QuantizedKv<let BITS : uint> : IKvFormat
 
     /// The value farthest from zero gets the code -ZERO, the one that has no opposite.
     [ForceInline]
-    public static void store(uint* row, uint dims, uint octet, Octet values, bool active, uint thread)
+    public static This pack(Octet values, uint thread)
     {
         let mine = float2(largest(max(values.low, values.high)), largest(-min(values.low, values.high)));
         let both = reduce<Max, 1, 4>(mine, thread, extremes);
-        let step = (both.x > both.y ? -both.x : both.y) / ZERO;
-        let scaled = values.times(step == 0 ? 0 : 1 / step);
+        This packed;
+        packed.step = (both.x > both.y ? -both.x : both.y) / ZERO;
+        let scaled = values.times(packed.step == 0 ? 0 : 1 / packed.step);
         let codes = uint2(encode(scaled.low), encode(scaled.high));
-        if (!active)
-            return;
+        packed.codes = BITS == 8 ? codes : uint2(codes.x | codes.y << 4, 0);
+        return packed;
+    }
+
+    public void store(uint* row, uint dims, uint octet)
+    {
         if (BITS == 8)
             store2(row + 2 * octet, codes);
         else
-            row[octet] = codes.x | codes.y << 4;
+            row[octet] = codes.x;
         if (octet % 4 == 0)
             row[codeWords(dims) + octet / 4] = asuint(step);
     }

@@ -89,6 +89,11 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     }
     var largestScores = float2(NO_SCORE);
     var weights = float2(0);
+    if (SINKS)
+    {
+        largestScores = { arguments.sinks[queries[0].head], arguments.sinks[queries[1].head] };
+        weights = 0.25;  // four threads add theirs up
+    }
 
     [loop]
     for (uint firstKey = first.firstKey(); firstKey < end; firstKey += KEYS)

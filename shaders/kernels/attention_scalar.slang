@@ -8,11 +8,11 @@
 // and does the softmax for that one. To that end a thread keeps query `slot ^ lane % QUERIES` in each *slot* of its
 // registers: its own query is in slot 0, and what it has in slot s, thread `lane ^ s` has in slot 0.
 //
-// In decode there are too few tiles to fill a GPU, so SPLITS workgroups divide the keys, and `attention_merge` follows.
+// Decode needs no `attention_prepare`: each workgroup prepares its own queries, and takes the new key and value from
+// registers. There are too few tiles to fill a GPU, so SPLITS workgroups divide the keys, and `attention_merge` follows.
 import common.attention;
 
 extern struct Kv : IKvFormat;
-extern static const uint LANES;
 /// 1, 2, 4 or 8, and at most LANES.
 extern static const uint QUERIES;
 extern static const uint SETS;
@@ -20,10 +20,11 @@ extern static const uint SETS;
 extern static const uint NEAR;
 /// Whether keys and values are loaded a turn ahead, which takes registers.
 extern static const bool AHEAD;
+extern static const bool DECODE;
 
 [vk::push_constant] Attention<Kv> arguments;
 
-static const uint PIECES = (DIMS / 8 + LANES - 1) / LANES;
+static const bool APPENDS = DECODE && KEYS_AT > 0;
 static const uint TILE = SETS * QUERIES;
 static const uint STREAMS = THREADS / (LANES * SETS);
 static const uint QUADS = DIMS / 4;
@@ -42,8 +43,8 @@ struct Place
     property uint stream { get { return thread / (LANES * SETS); } }
     /// Which query of the tile is in a slot.
     uint query(uint slot) { return set * QUERIES + (slot ^ thread % QUERIES); }
-    bool has(uint piece) { return PIECES * LANES * 8 == DIMS || piece * LANES + thread % LANES < DIMS / 8; }
-    uint octet(uint piece) { return has(piece) ? piece * LANES + thread % LANES : 0; }
+    bool has(uint piece) { return hasPiece(piece, thread); }
+    uint octet(uint piece) { return octetOf(piece, thread); }
 
     /// From the thread that has, in slot 0, the query that this one has in `slot`.
     [ForceInline]
@@ -64,7 +65,7 @@ struct Turn
     /// Positions past the end may hold anything, and NaN times a weight of zero is NaN: they are never read.
     __init(uint kvHead, uint first, uint end, Place place)
     {
-        let inside = min(positions(first, place), end - 1);
+        let inside = min(positions(first, place), max(end, 1) - 1);
         [ForceUnroll]
         for (uint i = 0; i < 4 * PIECES; i++)
         {
@@ -174,20 +175,55 @@ float4 score(Octet queries[QUERIES][PIECES], Kv keys[4][PIECES], Place place)
     return reduce<Sum, QUERIES, LANES>(scores[0], place.thread, vectors);
 }
 
-/// Over the keys from `start` to `end`.
+/// The queries from number `first`, by slot. A norm needs a whole team on one head, so they start in order.
 [ForceInline]
-Softmax attend(Query queries[QUERIES], uint kvHead, uint start, uint end, Place place)
+Head[QUERIES] prepare(uint kvHead, uint first, uint thread)
 {
+    Head heads[QUERIES];
+    [ForceUnroll]
+    for (uint i = 0; i < QUERIES; i++)
+        heads[i] = arguments.projections.query(0, arguments.batch->start, kvHead * SHARING + (first + i) % SHARING, thread);
+    [ForceUnroll]
+    for (uint bit = 1; bit < QUERIES; bit *= 2)
+    {
+        let before = heads;
+        [ForceUnroll]
+        for (uint i = 0; i < QUERIES * PIECES; i++)
+        {
+            let kept = before[i / PIECES].pieces[i % PIECES];
+            let other = before[i / PIECES ^ bit].pieces[i % PIECES];
+            let swaps = bool4((thread & bit) != 0);
+            heads[i / PIECES].pieces[i % PIECES] = { select(swaps, other.low, kept.low), select(swaps, other.high, kept.high) };
+        }
+    }
+    return heads;
+}
+
+/// Over the keys from `start` to `end`, and the new one if this is the first split.
+[ForceInline]
+Softmax attend(Query queries[QUERIES], uint3 workgroup, uint start, uint end, Place place)
+{
+    let kvHead = workgroup.x;
     var next = Turn(kvHead, start, end, place);
+    Head heads[QUERIES];
+    if (DECODE)
+        heads = prepare(kvHead, workgroup.y * TILE + place.set * QUERIES, place.thread);
     Octet scaled[QUERIES][PIECES];
     [ForceUnroll]
     for (uint i = 0; i < QUERIES * PIECES; i++)
     {
-        let octet = Octet.load(arguments.query(queries[i / PIECES]) + 8 * place.octet(i % PIECES));
+        let octet = DECODE ? heads[i / PIECES].pieces[i % PIECES] : Octet.load(arguments.query(queries[i / PIECES]) + 8 * place.octet(i % PIECES));
         scaled[i / PIECES][i % PIECES] = octet.times(place.has(i % PIECES) ? SCALE : 0);
     }
 
     var state = Softmax();
+    if (APPENDS && workgroup.z == 0)
+    {
+        Kv key[PIECES], value[PIECES];
+        arguments.append(0, queries[0].position, kvHead, workgroup.y == 0 && place.thread < LANES, place.thread, key, value);
+        let scores = score(scaled, { key, key, key, key }, place);
+        state.add(float4(place.stream == 0 ? scores.x : 2 * NO_SCORE, float3(2 * NO_SCORE)), { value, value, value, value }, place);
+    }
     [loop]
     for (uint first = start; first < end; first += 4 * STREAMS)
     {
@@ -222,7 +258,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let first = Query(batch, kvHead, tile * TILE);
     if (!first.exists)
         return;
-    let end = Query(batch, kvHead, (tile + 1) * TILE - 1).position + 1;
+    let end = Query(batch, kvHead, (tile + 1) * TILE - 1).position + (APPENDS ? 0 : 1);
     let span = roundUp(divideUp(end - first.firstKey(), SPLITS), 4 * STREAMS);
     let start = first.firstKey() + split * span;
 
@@ -230,7 +266,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [ForceUnroll]
     for (uint slot = 0; slot < QUERIES; slot++)
         queries[slot] = Query(batch, kvHead, tile * TILE + place.query(slot));
-    let state = attend(queries, kvHead, start, min(start + span, end), place);
+    let state = attend(queries, workgroup, start, min(start + span, end), place);
 
     [ForceUnroll]
     for (uint slot = 0; slot < QUERIES; slot++)

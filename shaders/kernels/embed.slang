@@ -1,4 +1,4 @@
-// Copies each token's row of the embedding matrix into the residual stream. A thread for each group.
+// Copies each token's row of an embedding matrix. A thread for each group.
 import common.batch;
 import common.subgroup;
 import common.words;
@@ -6,6 +6,8 @@ import formats.weights;
 
 extern struct Weights : IFormat;
 extern static const uint WIDTH;
+/// Whether the rows are those of positions, and are added to the output.
+extern static const bool POSITIONS;
 
 struct Arguments
 {
@@ -17,6 +19,7 @@ struct Arguments
     /// The tokens whose rows `weights` has: a large matrix is in several parts.
     uint firstRow;
     uint rows;
+    float scale;
 };
 [vk::push_constant] Arguments arguments;
 
@@ -26,11 +29,15 @@ void main(uint3 id: SV_DispatchThreadID)
     let groups = divideUp(WIDTH, GROUP);
     if (id.x >= groups || id.y >= arguments.batch->count)
         return;
-    let row = arguments.tokens[arguments.batch->start + id.y] - arguments.firstRow;
+    let position = arguments.batch->start + id.y;
+    let row = (POSITIONS ? position : arguments.tokens[position]) - arguments.firstRow;
     if (row >= arguments.rows)
         return;
     let weights = Weights.load(arguments.weights + row * Weights.rowWords(WIDTH), WIDTH, id.x);
     [ForceUnroll]
     for (uint quad = 0; quad < QUADS; quad++)
-        store4(arguments.output + (id.y * groups + id.x) * GROUP + quad * 4, weights.floats(quad));
+    {
+        let at = arguments.output + (id.y * groups + id.x) * GROUP + quad * 4;
+        store4(at, POSITIONS ? load4(at) + weights.floats(quad) : weights.floats(quad) * arguments.scale);
+    }
 }

@@ -8,11 +8,12 @@ import common.matrix;
 
 extern struct Weights : IFormat;
 extern struct Element : IElement;
+extern struct Tiling : ITiling;
 extern struct Epilogue : IEpilogue;
 extern static const uint TILE_ROWS;
 extern static const uint TILE_TOKENS;
 
-[vk::push_constant] Matmul<Weights, Epilogue> arguments;
+[vk::push_constant] Matmul<Tiling, Epilogue> arguments;
 
 static const uint SUBGROUPS = THREADS / SUBGROUP_SIZE;
 static const uint ROW_MATRICES = TILE_ROWS / SUBGROUPS / MATRIX_M;
@@ -24,18 +25,18 @@ groupshared uint4 weightTile[TILE_ROWS * PITCH];
 groupshared uint4 inputTile[TILE_TOKENS * PITCH];
 groupshared float results[SUBGROUPS * MATRIX_M * MATRIX_N];
 
-void fillTiles(uint firstRow, uint firstToken, uint firstGroup, uint thread)
+void fillTiles(Work work, uint firstRow, uint firstToken, uint firstGroup, uint thread)
 {
     for (uint item = thread; item < TILE_ROWS * 2; item += THREADS)
     {
-        let weights = arguments.load(firstRow + item / 2, firstGroup + item % 2);
+        let weights = work.load<Weights>(firstRow + item / 2, firstGroup + item % 2);
         [ForceUnroll]
         for (uint i = 0; i < 4; i++)
             weightTile[item / 2 * PITCH + item % 2 * 4 + i] = uint4(Element.quad(weights, 2 * i), Element.quad(weights, 2 * i + 1));
     }
     for (uint item = thread; item < TILE_TOKENS * STEP_OCTETS; item += THREADS)
     {
-        let token = min(firstToken + item / STEP_OCTETS, arguments.batch->count - 1);
+        let token = min(firstToken + item / STEP_OCTETS, work.end - 1);
         let octet = token * roundUp(OCTETS, 16) + firstGroup * 4 + item % STEP_OCTETS;
         inputTile[item / STEP_OCTETS * PITCH + item % STEP_OCTETS] = load4(arguments.staged + 4 * octet);
     }
@@ -47,7 +48,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let thread = threadIndex(localIndex);
     let firstToken = workgroup.x * TILE_TOKENS;
     let firstRow = workgroup.y * TILE_ROWS;
-    if (firstToken >= arguments.batch->count)
+    let work = arguments.tiling.work<Weights>(workgroup.x);
+    if (firstToken >= work.end)
         return;
     let myRow = subgroupId() * ROW_MATRICES * MATRIX_M;
 
@@ -59,7 +61,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [loop]
     for (uint firstGroup = 0; firstGroup < GROUPS; firstGroup += 2)
     {
-        fillTiles(firstRow, firstToken, firstGroup, thread);
+        fillTiles(work, firstRow, firstToken, firstGroup, thread);
         GroupMemoryBarrierWithGroupSync();
         [loop]
         for (uint octet = 0; octet < STEP_OCTETS; octet += MATRIX_K / 8)
@@ -91,7 +93,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             let token = firstToken + i / ROW_MATRICES * MATRIX_N + at / MATRIX_M;
             let row = firstRow + myRow + i % ROW_MATRICES * MATRIX_M + at % MATRIX_M;
             let pair = float2(results[mine + at], results[mine + at + 1]);
-            if (token < arguments.batch->count)
+            if (token < work.end)
                 arguments.finish(token, row, pair * arguments.factors[token], arguments.fetch(token, row));
         }
         GroupMemoryBarrierWithGroupSync();

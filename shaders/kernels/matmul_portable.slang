@@ -8,6 +8,7 @@ import common.operands;
 
 extern struct Weights : IFormat;
 extern struct Operand : IOperand;
+extern struct Tiling : ITiling;
 extern struct Epilogue : IEpilogue;
 extern static const uint TILE_ROWS;
 extern static const uint PAIRS;
@@ -15,7 +16,7 @@ extern static const uint TOKENS;
 extern static const uint STEP;
 extern static const uint PIECES;
 
-[vk::push_constant] Matmul<Weights, Epilogue> arguments;
+[vk::push_constant] Matmul<Tiling, Epilogue> arguments;
 
 static const uint ROW_THREADS = TILE_ROWS / (2 * PAIRS);
 static const uint TILE_TOKENS = THREADS / ROW_THREADS * TOKENS;
@@ -45,19 +46,19 @@ struct Share
     uint4 inputs[INPUT_LOADS];
 
     [mutating]
-    void load(uint firstRow, uint firstToken, uint lastToken, uint firstGroup, uint thread)
+    void load(Work work, uint firstRow, uint firstToken, uint firstGroup, uint thread)
     {
         [ForceUnroll]
         for (uint i = 0; i < WEIGHT_LOADS; i++)
         {
             let item = i * THREADS + thread;
-            weights[i] = arguments.load(firstRow + item / STEP, firstGroup + item % STEP);
+            weights[i] = work.load<Weights>(firstRow + item / STEP, firstGroup + item % STEP);
         }
         [ForceUnroll]
         for (uint i = 0; i < INPUT_LOADS; i++)
         {
             let item = i * THREADS + thread;
-            let token = min(firstToken + item / (STEP * PIECES), lastToken);
+            let token = min(firstToken + item / (STEP * PIECES), work.end - 1);
             let group = min(firstGroup + item % STEP, GROUPS - 1);
             inputs[i] = DevicePieces(arguments.staged, PIECES, token, group).get(item / STEP % PIECES);
         }
@@ -91,7 +92,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let thread = threadIndex(localIndex);
     let firstToken = workgroup.x * TILE_TOKENS;
     let firstRow = workgroup.y * TILE_ROWS;
-    let count = arguments.batch->count;
+    let work = arguments.tiling.work<Weights>(workgroup.x);
+    let count = work.end;
     if (firstToken >= count)
         return;
     let myPair = thread % ROW_THREADS;
@@ -103,13 +105,13 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         sums[i / PAIRS][i % PAIRS] = 0;
 
     Share share;
-    share.load(firstRow, firstToken, count - 1, 0, thread);
+    share.load(work, firstRow, firstToken, 0, thread);
     [loop]
     for (uint firstGroup = 0; firstGroup < GROUPS; firstGroup += STEP)
     {
         share.store(thread);
         GroupMemoryBarrierWithGroupSync();
-        share.load(firstRow, firstToken, count - 1, firstGroup + STEP, thread);
+        share.load(work, firstRow, firstToken, firstGroup + STEP, thread);
 
         let parts = Operand.PARTS * (GROUPS % STEP == 0 ? STEP : min(STEP, GROUPS - firstGroup));
         [loop]

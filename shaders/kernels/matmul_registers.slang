@@ -14,12 +14,13 @@ import common.matmul;
 
 extern struct Weights : IFormat;
 extern struct Element : IElement;
+extern struct Tiling : ITiling;
 extern struct Epilogue : IEpilogue;
 extern static const uint ROW_FRAGMENTS;
 extern static const uint TOKEN_FRAGMENTS;
 extern static const uint ROW_WARPS;
 
-[vk::push_constant] Matmul<Weights, Epilogue> arguments;
+[vk::push_constant] Matmul<Tiling, Epilogue> arguments;
 
 static const uint TILE_FRAGMENTS = THREADS / WARP / ROW_WARPS * TOKEN_FRAGMENTS;
 static const uint STEPS = (GROUPS + 3) / 4;
@@ -61,7 +62,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let thread = threadIndex(localIndex);
     let lane = thread % WARP;
     let firstFragment = workgroup.x * TILE_FRAGMENTS;
-    let count = arguments.batch->count;
+    let work = arguments.tiling.work<Weights>(workgroup.x);
+    let count = work.end;
     if (firstFragment * 16 >= count)
         return;
     let myRow = (workgroup.y * ROW_WARPS + thread / WARP % ROW_WARPS) * ROW_FRAGMENTS * 16 + lane / 4 * 2;
@@ -70,7 +72,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     Weights next[2 * ROW_FRAGMENTS];
     [ForceUnroll]
     for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
-        next[r] = arguments.load(myRow + r / 2 * 16 + r % 2, lane % 4);
+        next[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, lane % 4);
     let mine = arguments.staged + Share.distance(firstFragment * FRAGMENT + thread);
     var share = Share(mine, 1);
     Share(mine, 0).store(0, thread);
@@ -94,7 +96,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             {
                 [ForceUnroll]
                 for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
-                    next[r] = arguments.load(myRow + r / 2 * 16 + r % 2, 4 * (step + 1) + lane % 4);
+                    next[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, 4 * (step + 1) + lane % 4);
             }
 
             [ForceUnroll]

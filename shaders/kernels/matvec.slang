@@ -9,11 +9,13 @@ import common.activations;
 import common.epilogues;
 import common.operands;
 import common.reduce;
+import common.selection;
 import common.subgroup;
 import common.words;
 import formats.weights;
 
 extern struct Weights : IFormat;
+extern struct Selection : ISelection;
 extern struct Operand : IOperand;
 extern struct Epilogue : IEpilogue;
 extern static const uint ROWS;
@@ -29,9 +31,7 @@ struct Arguments
     Input input;
     uint* staged;
     float* factors;
-    uint* weights;
-    /// The layer's output that row 0 gives: a layer whose tensors differ in format is several dispatches.
-    uint firstOutput;
+    Selection matrix;
     Epilogue epilogue;
 };
 [vk::push_constant] Arguments arguments;
@@ -111,7 +111,7 @@ struct Slice
         {
             let first = set < SETS ? set * 2 * PAIRS : 0;
             let row = ROWS % (2 * PAIRS) == 0 ? first + i : min(first + i, ROWS - 1);
-            weights[i] = Weights.load(arguments.weights + row * Weights.rowWords(COLUMNS), COLUMNS, exists(group) ? group : GROUPS - 1);
+            weights[i] = arguments.matrix.load<Weights>(row, exists(group) ? group : GROUPS - 1);
         }
     }
 
@@ -154,7 +154,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         for (uint pair = 0; pair < PAIRS; pair++)
         {
             sums[pair] = 0;
-            fetched[pair] = arguments.epilogue.fetch(0, arguments.firstOutput + 2 * min(set * PAIRS + pair, (ROWS - 1) / 2));
+            let result = arguments.matrix.result(2 * min(set * PAIRS + pair, (ROWS - 1) / 2));
+            fetched[pair] = arguments.epilogue.fetch(result.x, result.y);
         }
 
         [loop]
@@ -175,8 +176,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         {
             let values = reduce<Sum, 1, TEAM>(sums[pair], thread, partialSums) * factor;
             let row = 2 * (set * PAIRS + pair);
+            let result = arguments.matrix.result(row);
             if (lane == 0 && row < ROWS)
-                arguments.epilogue.finish(0, arguments.firstOutput + row, values, fetched[pair]);
+                arguments.epilogue.finish(result.x, result.y, values, fetched[pair]);
         }
         if (SETS <= TEAMS)
             break;

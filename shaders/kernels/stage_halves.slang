@@ -3,8 +3,8 @@
 // Real models have activations beyond 65,504, so each row is scaled to fit. Its factor undoes that, and applies the norm.
 // A quad is stored as (0, 2, 1, 3), as weights decode. Rows are filled with zeros to a multiple of 128 values.
 import common.activations;
-import common.batch;
 import common.elements;
+import common.order;
 import common.reduce;
 import common.subgroup;
 import common.words;
@@ -15,7 +15,7 @@ extern static const bool FRAGMENT_ORDER;
 
 struct Arguments
 {
-    Batch* batch;
+    Order order;
     Input input;
     uint* staged;
     float* factors;
@@ -42,9 +42,10 @@ uint2 packQuad(float4 values) { return { Element.pack(values.xz), Element.pack(v
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
     let thread = threadIndex(localIndex);
-    let row = workgroup.x;
-    if (row >= arguments.batch->count)
+    if (!arguments.order.has(workgroup.x))
         return;
+    let source = arguments.order.source(workgroup.x);
+    let row = arguments.order.target(workgroup.x);
 
     Octet values[SHARE];
     float squares = 0;
@@ -52,7 +53,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [ForceUnroll]
     for (uint i = 0; i < SHARE; i++)
     {
-        values[i] = arguments.input.load(row, i * THREADS + thread).weighted(squares);
+        values[i] = arguments.input.load(source, i * THREADS + thread).weighted(squares);
         magnitude = max(magnitude, values[i].largestMagnitude());
     }
     let scale = reduce<Max, 1, THREADS>(magnitude, thread, magnitudes) / HEADROOM;

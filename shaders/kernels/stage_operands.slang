@@ -1,15 +1,15 @@
 // Stages a linear layer's input in device memory, as floats or as int8, with each row's norm factor.
 // A workgroup for each row.
 import common.activations;
-import common.batch;
 import common.operands;
+import common.order;
 import common.subgroup;
 
 extern struct Operand : IOperand;
 
 struct Arguments
 {
-    Batch* batch;
+    Order order;
     Input input;
     uint* staged;
     float* factors;
@@ -20,15 +20,16 @@ struct Arguments
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
     let thread = threadIndex(localIndex);
-    let row = workgroup.x;
-    if (row >= arguments.batch->count)
+    if (!arguments.order.has(workgroup.x))
         return;
+    let source = arguments.order.source(workgroup.x);
+    let row = arguments.order.target(workgroup.x);
     float squares = 0;
     for (uint first = 0; first < OCTETS; first += THREADS)
     {
         let octet = first + thread;
         let group = DevicePieces(arguments.staged, Operand.PIECES, row, octet / 4);
-        Operand.stage(group, arguments.input.load(row, octet).weighted(squares), octet < OCTETS, thread);
+        Operand.stage(group, arguments.input.load(source, octet).weighted(squares), octet < OCTETS, thread);
     }
     let factor = Input.factor(squares, thread);
     if (thread == 0)

@@ -78,7 +78,7 @@ def test_info_describes_a_model_without_a_device(vkinfer, scripted, monkeypatch)
     assert shown["name"] == "[red]\\x1b[2J name"
     assert (shown["architecture"], shown["width"], shown["vocabulary"]) == ("llama", "32", "288 tokens")
     assert shown["parameters"] == f"{2 * 288 * 32 + 7 * 32 * 32 + 3 * 32:,} at 32.00 bits each"
-    assert shown["KV cache a token"].startswith("128 B in f16")
+    assert shown["KV cache and state"] == "33.0 KiB in f16"  # 256 positions of 128 bytes, and their ids
     assert shown["chat template"] == shown["can be run"] == "yes"
 
 

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from tests.rig import best_device, error, open_rig, random_tensor, read
 from vkinfer.gpu.description import Kind
 from vkinfer.ops import epilogues
+from vkinfer.ops.epilogues import Activation
 from vkinfer.ops.formats import FORMATS
-from vkinfer.ops.linear import Norm, linear
+from vkinfer.ops.linear import linear
 from vkinfer.ops.matmul import CoopmatTile, PortableTile, RegisterTile
 from vkinfer.ops.matvec import MatvecTile
+from vkinfer.ops.norm import Norm
 
 # What each kind of arithmetic loses: f32 rounding, 11-bit and 8-bit operands, activations in 1/127 of a peak.
 FLOATS, HALVES, BFLOATS, BYTES = 1e-5, 1.5e-3, 4e-3, 1e-2
@@ -149,12 +151,12 @@ def test_epilogues(path):
         linear(
             step, "add", rows, rig.loader.stacked(up), epilogues.accumulate(added).after_bias(rig.loader.array(bias))
         )
-        linear(step, "fused", rows, rig.loader.interleaved(gate, up), epilogues.swiglu(fused))
-        linear(step, "gated", rows, rig.loader.stacked(up), epilogues.gate_by(gated))
+        linear(step, "fused", rows, rig.loader.interleaved(gate, up), epilogues.gated(fused, Activation.SILU))
+        linear(step, "gated", rows, rig.loader.stacked(up), epilogues.gated(gated, Activation.SILU, gated))
         rig.run(step.stages)
         assert error(read(added), residual + x @ ups.T + bias) < path.tolerance
         assert error(read(fused), silu(x @ gates.T) * (x @ ups.T)) < path.tolerance
-        assert error(read(gated), silu(residual) * (x @ ups.T)) < path.tolerance
+        assert error(read(gated), silu(x @ ups.T) * residual) < path.tolerance
 
 
 @pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)

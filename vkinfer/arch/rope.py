@@ -1,27 +1,62 @@
-"""The frequencies of rotary position embeddings."""
+"""The frequencies of rotary position embeddings, and the ways of stretching them to longer contexts."""
+
+import math
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vkinfer.arch.source import Source, require
 from vkinfer.errors import VkinferError
+from vkinfer.ops.heads import Rope
 
 
-def rope_frequencies(source: Source, head_size: int) -> NDArray[np.float64]:
-    """Radians per position, for each pair of a head that turns."""
-    dims = source.size("rope.dimension_count", head_size, largest=head_size)
-    require(dims % 2 == 0, f"RoPE turns an odd number of dimensions, {dims}")
-    frequencies = source.positive("rope.freq_base", 10000.0) ** (-np.arange(0, dims, 2) / dims)
-    if "rope_freqs.weight" in source:  # Llama 3.1 slows its long wavelengths
-        divisors = source.vector("rope_freqs.weight", dims // 2)
-        require(bool((divisors > 0).all()), "rope_freqs holds factors that are not positive")
-        frequencies /= divisors
+def read_rope(source: Source, head: int, split_pairs: bool = True, whole_ramp: bool = True) -> Rope:
+    """`whole_ramp` rounds the ends of YaRN's ramp to whole dimensions."""
+    base = source.positive("rope.freq_base", 10000.0)
+    frequencies = _frequencies(source, "rope.dimension_count", head, base)
+    original = source.size("rope.scaling.original_context_length", source.trained_context, largest=1 << 40)
+    # Llama 3.1, Gemma 4 and LongRoPE slow each pair by a factor of its own. LongRoPE's depend on the context.
+    for name in ("rope_freqs.weight", f"rope_factors_{'long' if source.ctx > original else 'short'}.weight"):
+        if name in source:
+            divisors = source.floats(name, len(frequencies))
+            require(bool((divisors > 1e-30).all()), f"{name} holds factors that are not positive")
+            frequencies /= divisors
 
-    scaling = source.string("rope.scaling.type", "linear")
+    gain, scaling = source.positive("rope.scaling.attn_factor", 1.0), source.string("rope.scaling.type", "linear")
+    factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 1.0)) or 1.0  # 0 means none
+    require(1e-30 < factor < 1e30, f"the RoPE scaling factor is {factor}")
     if scaling == "linear":
-        factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 1.0)) or 1.0  # 0 means none
-        require(factor > 0, f"the RoPE scaling factor is {factor}")
         frequencies /= factor
-    elif scaling != "none":
-        raise VkinferError(f"This model uses the RoPE scaling {scaling!r}. vkinfer supports: none, linear, llama3.")
-    return frequencies
+    elif scaling == "yarn":
+        slowed = _yarn_ramp(source, len(frequencies), base, original, whole_ramp)
+        frequencies *= 1 - slowed + slowed / factor
+        gain *= source.positive("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    elif scaling not in ("none", "longrope"):
+        raise VkinferError(
+            f"This model uses the RoPE scaling {scaling!r}. vkinfer supports: none, linear, llama3, yarn, longrope."
+        )
+    return Rope.load(source.loader, frequencies, head, split_pairs, gain)
+
+
+def read_window_rope(source: Source, head: int) -> Rope:
+    """Gemma's sliding-window layers see no far positions, so theirs is never stretched."""
+    base = source.positive("rope.freq_base_swa", 10000.0)
+    return Rope.load(source.loader, _frequencies(source, "rope.dimension_count_swa", head, base), head, True)
+
+
+def _frequencies(source: Source, key: str, head: int, base: float) -> NDArray[np.float64]:
+    """Radians per position, for each pair of a head that turns."""
+    dims = source.size(key, head, largest=head)
+    require(dims % 2 == 0, f"RoPE turns an odd number of dimensions, {dims}")
+    return base ** (-np.arange(0, dims, 2) / dims)
+
+
+def _yarn_ramp(source: Source, pairs: int, base: float, original: int, whole: bool) -> NDArray[np.float64]:
+    """0 for the pairs that turn many times in the original context, rising to 1 for those that hardly turn once."""
+    require(base > 1, f"its RoPE base is {base}")
+    turns = source.positive("rope.scaling.yarn_beta_fast", 32.0), source.positive("rope.scaling.yarn_beta_slow", 1.0)
+    low, high = (pairs * math.log(original / (2 * math.pi * count), base) for count in turns)
+    if whole:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    return np.clip((np.arange(pairs) - low) / max(high - low, 1e-3), 0, 1)

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vkinfer.cli.bench_report import Output, Result, label, report
-from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, OptionalModel, load_model
+from vkinfer.cli.loading import (
+    CtxOption,
+    DeviceOption,
+    KvType,
+    KvTypeOption,
+    MaxMemoryOption,
+    OptionalModel,
+    load_model,
+)
 from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import write
 from vkinfer.errors import VkinferError
@@ -29,6 +37,7 @@ def bench(
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
+    max_memory: MaxMemoryOption = None,
 ) -> None:
     """Measure how fast a model reads a prompt and generates."""
     from vkinfer.engine.bench import Test
@@ -41,7 +50,7 @@ def bench(
     if ctx and ctx < needed:
         raise VkinferError(f"These tests need a context of {needed} tokens, not {ctx}. Raise --ctx, or leave it out.")
 
-    with load_model(model, ctx or needed, device, kv_type) as loaded:
+    with load_model(model, ctx or needed, device, kv_type, max_memory) as loaded:
         results = [_measure(loaded, test, repetitions, profile) for test in tests]
         setting = {
             "model": model or "default",

@@ -7,7 +7,16 @@ import typer
 
 from vkinfer.cli import replies
 from vkinfer.cli.inputs import argument, standard_input_lines
-from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, OptionalModel, TemplateOption, load_model
+from vkinfer.cli.loading import (
+    CtxOption,
+    DeviceOption,
+    KvType,
+    KvTypeOption,
+    MaxMemoryOption,
+    OptionalModel,
+    TemplateOption,
+    load_model,
+)
 from vkinfer.cli.terminal import say
 from vkinfer.errors import VkinferError
 
@@ -28,6 +37,7 @@ def chat(
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
+    max_memory: MaxMemoryOption = None,
 ) -> None:
     """Talk with a model."""
     from vkinfer.cli.chat_commands import entries
@@ -44,7 +54,7 @@ def chat(
         seed=seed,
     )
     system = argument(system or "", "--system")
-    with load_model(model, ctx, device, kv_type, chat_template) as loaded:
+    with load_model(model, ctx, device, kv_type, max_memory, chat_template) as loaded:
         if loaded.template is None:
             raise VkinferError("This model has no chat template. Give it one with --chat-template, or use `run`.")
         session = ChatSession(loaded, system, options | {"think": think})

@@ -1,11 +1,11 @@
-"""`vkinfer info`: what is in a model's file. It needs no GPU, and also describes files that vkinfer can't run."""
+"""`vkinfer info`: what is in a model's file, even one that can't be run, and how it would fit in memory."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from vkinfer.cli.loading import OptionalModel, open_file
+from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, MaxMemoryOption, OptionalModel, open_file
 from vkinfer.cli.tables import byte_size, plain_table
 from vkinfer.cli.terminal import visible, write
 from vkinfer.errors import VkinferError
@@ -33,10 +33,17 @@ _SETTINGS = {
 }
 
 
-def info(model: OptionalModel = None) -> None:
-    """Show what is in a model's file."""
+def info(
+    model: OptionalModel = None,
+    ctx: CtxOption = None,
+    kv_type: KvTypeOption = KvType.F16,
+    device: DeviceOption = None,
+    max_memory: MaxMemoryOption = None,
+) -> None:
+    """Show what is in a model's file, and how it would fit."""
     file = open_file(model)
-    facts = [("file", f"{file.path} ({byte_size(file.size)})"), *_settings(file), *_weights(file), *_verdict(file)]
+    facts = [("file", f"{file.path} ({byte_size(file.size)})"), *_settings(file), *_weights(file)]
+    facts += _verdict(file, ctx, device, kv_type.value, max_memory)
     write(plain_table([[name, visible(value).replace("\n", " ")] for name, value in facts], "<<"))
 
 
@@ -63,15 +70,21 @@ def _weights(file: "GgufFile") -> Facts:
         yield f"  {type}", f"{byte_size(size)} in {counts[type]} tensor{'s' * (counts[type] > 1)}"
 
 
-def _verdict(file: "GgufFile") -> Facts:
+def _verdict(file: "GgufFile", ctx: int | None, device: str | None, kv_type: str, max_memory: int | None) -> Facts:
     try:
-        from vkinfer.engine.machine import kv_bytes_per_token  # a machine with no Vulkan loader is refused here
+        from vkinfer.engine.machine import plan_for  # a machine with no Vulkan loader is refused here
         from vkinfer.text.tokenizer import Tokenizer
 
-        sizes = kv_bytes_per_token(file)
+        name, budget, plan = plan_for(file, ctx, device, kv_type, max_memory)
         Tokenizer(file.metadata)
     except VkinferError as error:
         yield "can be run", f"no. {error}"
-    else:
-        yield "KV cache a token", ", ".join(f"{byte_size(size)} in {type}" for type, size in sizes.items())
-        yield "can be run", "yes"
+        return
+    yield "device", f"{name}, with {byte_size(budget.device)} to use"
+    yield "context", f"{plan.ctx} tokens"
+    yield "weights on the device", byte_size(plan.weights)
+    yield "weights on the host", byte_size(plan.hosted.total())
+    yield "KV cache and state", f"{byte_size(plan.state)} in {kv_type}"
+    yield "working memory", f"{byte_size(plan.working)} at most"
+    yield from (("note", note) for note in plan.notes)
+    yield "can be run", "yes"

@@ -1,5 +1,6 @@
 """The arguments of every command that loads a model, and the loading itself."""
 
+import re
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,6 +38,18 @@ KvTypeOption = Annotated[KvType, typer.Option(case_sensitive=False, help="The fo
 DeviceOption = Annotated[
     str | None, typer.Option(metavar="INDEX|NAME", help="One of `vkinfer devices`, by its index or part of its name.")
 ]
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,15})?) ?(?:([KMGT])i?B?|B?)", text.strip(), re.IGNORECASE)
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size such as 6G or 500MiB.")
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+
+
+MaxMemoryOption = Annotated[
+    int | None, typer.Option(metavar="SIZE", parser=_size, help="The most GPU memory to use, such as 6G or 500M.")
+]
 TemplateOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A Jinja chat template to use in place of the model's.")
 ]
@@ -50,7 +63,12 @@ def open_file(name: str | None) -> "GgufFile":
 
 
 def load_model(
-    name: str | None, ctx: int | None, device: str | None, kv_type: KvType, chat_template: Path | None = None
+    name: str | None,
+    ctx: int | None,
+    device: str | None,
+    kv_type: KvType,
+    max_memory: int | None,
+    chat_template: Path | None = None,
 ) -> "Model":
     template = read_text(chat_template) + "\n" if chat_template else None  # Jinja drops the last line ending itself
     if template and template.isspace():
@@ -58,4 +76,4 @@ def load_model(
 
     from vkinfer.engine.model import Model
 
-    return Model(open_file(name), ctx, device, kv_type.value, template, bars)
+    return Model(open_file(name), ctx, device, kv_type.value, template, bars, max_memory)

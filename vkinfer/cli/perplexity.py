@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vkinfer.cli.inputs import read_text
-from vkinfer.cli.loading import DeviceOption, KvType, KvTypeOption, ModelArgument, load_model
+from vkinfer.cli.loading import DeviceOption, KvType, KvTypeOption, MaxMemoryOption, ModelArgument, load_model
 from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import write
 from vkinfer.errors import VkinferError
@@ -19,6 +19,7 @@ def perplexity(
     chunks: Annotated[int | None, typer.Option(metavar="N", min=1, help="Score only the first N chunks.")] = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
+    max_memory: MaxMemoryOption = None,
 ) -> None:
     """Measure how well a model predicts a text."""
     from vkinfer.engine.perplexity import LEAST_CONTEXT, measure_perplexity
@@ -26,7 +27,7 @@ def perplexity(
     if ctx < LEAST_CONTEXT:
         raise VkinferError(f"A chunk needs at least {LEAST_CONTEXT} tokens, not {ctx}. Raise -c.")
     text = read_text(file)
-    with load_model(model, ctx, device, kv_type) as loaded:
+    with load_model(model, ctx, device, kv_type, max_memory) as loaded:
         result = measure_perplexity(loaded, text, chunks, bars)
     write(
         f"chunks: {result.chunks}\n"

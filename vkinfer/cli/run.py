@@ -8,7 +8,16 @@ import typer
 
 from vkinfer.cli import replies
 from vkinfer.cli.inputs import argument, read_standard_input, read_text
-from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, OptionalModel, TemplateOption, load_model
+from vkinfer.cli.loading import (
+    CtxOption,
+    DeviceOption,
+    KvType,
+    KvTypeOption,
+    MaxMemoryOption,
+    OptionalModel,
+    TemplateOption,
+    load_model,
+)
 from vkinfer.cli.views import TextView
 from vkinfer.errors import VkinferError
 
@@ -32,6 +41,7 @@ def run(
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
+    max_memory: MaxMemoryOption = None,
 ) -> None:
     """Answer one prompt, from -p, -f or standard input."""
     if raw and (system or chat_template or think is not None):
@@ -52,7 +62,7 @@ def run(
     messages = [{"role": "system", "content": argument(system, "--system")}] if system else []
     messages.append({"role": "user", "content": text})
 
-    with load_model(model, ctx, device, kv_type, chat_template) as loaded:
+    with load_model(model, ctx, device, kv_type, max_memory, chat_template) as loaded:
         replies.refuse_far_too_long(loaded, text, "The prompt")
         raw = raw or loaded.template is None
         if raw:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, ModelArgument, open_file
+from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, MaxMemoryOption, ModelArgument, open_file
 from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import say, write
 from vkinfer.errors import VkinferError
@@ -15,7 +15,11 @@ _ROW = "{:<12}  {:<24}  {:>9}  {:>9}  {:>9}  {}\n"
 
 
 def tune(
-    model: ModelArgument, ctx: CtxOption = None, kv_type: KvTypeOption = KvType.F16, device: DeviceOption = None
+    model: ModelArgument,
+    ctx: CtxOption = None,
+    kv_type: KvTypeOption = KvType.F16,
+    device: DeviceOption = None,
+    max_memory: MaxMemoryOption = None,
 ) -> None:
     """Find and keep the fastest tiles for a model."""
     from vkinfer.engine import tune as tuning
@@ -26,7 +30,9 @@ def tune(
         raise VkinferError(f"Tuning needs a context of at least {least} tokens, not {ctx}. Raise --ctx.")
     file = open_file(model)
     trained = file.metadata.integer(f"{file.metadata.string('general.architecture')}.context_length", tuning.CONTEXT)
-    with Model(file, ctx or max(least, min(tuning.CONTEXT, trained)), device, kv_type.value, progress=bars) as loaded:
+    with Model(
+        file, ctx or max(least, min(tuning.CONTEXT, trained)), device, kv_type.value, None, bars, max_memory
+    ) as loaded:
         write(_ROW.format("step", "layer", "ms before", "ms after", "wrong", "tile"))
         for outcome in tuning.tune(loaded):
             write(_row(outcome))

@@ -50,11 +50,11 @@ def tokens_per_second(model: Model, test: Test) -> float:
     tokens = random_tokens(model, test.depth + max(test.prompt, 1))
 
     def pieces(prompt: list[int], limit: int) -> Iterator[Piece]:
-        return model.pieces(prompt, limit, Sampling(), TextStream(model.tokenizer), ends=())
+        return model.pieces(prompt, limit, Sampling(), TextStream(model.tokenizer), ends=(), checkpoint=test.depth)
 
     if test.prompt:
         if test.depth:
-            next(pieces(tokens[: test.depth], 1))
+            next(pieces(tokens[: test.depth + 1], 1))
         model.take_context(keep=test.depth)
         stream = pieces(tokens, 1)
     else:

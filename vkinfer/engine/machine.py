@@ -1,16 +1,13 @@
-"""What can be told before a model is loaded: which devices this machine has, and whether a file would run."""
+"""What can be told before a model is loaded: which devices this machine has, and how a file would fit."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from vkinfer.arch import architecture_of
-from vkinfer.arch.source import Source
-from vkinfer.files.gguf import GgufFile, require_language_model
+from vkinfer.engine.plan import Budget, Plan, Survey, plan
+from vkinfer.files.gguf import GgufFile
 from vkinfer.gpu.capabilities import Capabilities, configured_capabilities
 from vkinfer.gpu.description import Description
 from vkinfer.gpu.physical import physical_devices
-from vkinfer.gpu.ranking import rank
-from vkinfer.ops.formats import KV_FORMATS
+from vkinfer.gpu.ranking import choose, rank
 
 
 @dataclass(frozen=True)
@@ -65,18 +62,11 @@ def _features(capabilities: Capabilities) -> list[str]:
     )
 
 
-def kv_bytes_per_token(file: GgufFile) -> dict[str, int]:
-    """For each KV type. It takes no device, and raises the error that loading the file would if it can't be run."""
-    require_language_model(file)
-    nowhere: Any = _Nowhere()
-    layers = architecture_of(file)(Source(file, nowhere)).layer_heads
-    return {name: sum(heads.bytes_per_position(format) for heads in layers) for name, format in KV_FORMATS.items()}
-
-
-class _Nowhere:
-    """In a `WeightLoader`'s place, it lets an architecture check a file's shapes and types, and places nothing."""
-
-    def _ignore(self, *weights: object) -> None:
-        return None
-
-    stacked = interleaved = array = _ignore
+def plan_for(
+    file: GgufFile, ctx: int | None, device: int | str | None, kv_type: str, max_memory: int | None
+) -> tuple[str, Budget, Plan]:
+    """The device's name, what it has free, and how loading the file would use that."""
+    Survey(file, kv_type)  # the file's faults come before the machine's
+    chosen = choose([physical.description for physical in physical_devices()], device)
+    budget = Budget.of(physical_devices()[chosen.index], max_memory)
+    return chosen.name, budget, plan(Survey(file, kv_type, chosen.max_allocation), budget, ctx)

@@ -21,6 +21,9 @@ from vkinfer.text.stream import TextStream
 from vkinfer.text.template import ChatTemplate
 from vkinfer.text.tokenizer import Tokenizer
 
+_REPLY_OPENING = 16
+"""A chat's next prompt may rewrite the last reply, and with it at most this many of the tokens that opened it."""
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -46,9 +49,10 @@ class Model:
         kv_type: str = "f16",
         chat_template: str | None = None,
         progress: Progress = silent,
+        max_memory: int | None = None,
     ) -> None:
         self._metadata, self._template_source = file.metadata, chat_template
-        self.runner = Runner(file, ctx, device, kv_type, progress)
+        self.runner = Runner(file, ctx, device, kv_type, progress, max_memory)
         self._close = weakref.finalize(self, self.runner.close)
         self._cached: list[int] = []  # the tokens whose keys and values are in the cache
         self._turn = 0  # counts the uses of the context, so that an overtaken generation notices
@@ -154,8 +158,9 @@ class Model:
             raise VkinferError(f"The prompt's {len(tokens)} tokens fill the context of {self.ctx}. Raise --ctx.")
         limit = room if max_tokens is None else min(max_tokens, room)
         text = TextStream(self.tokenizer, [stop] if isinstance(stop, str) else list(stop), at_start=is_reply)
+        checkpoint = len(tokens) - _REPLY_OPENING if is_reply else 0
         splitter = ReasoningSplitter(self.tokenizer, tokens) if is_reply else None
-        return self.pieces(tokens, limit, sampling, text, self.tokenizer.stop_tokens, splitter)
+        return self.pieces(tokens, limit, sampling, text, self.tokenizer.stop_tokens, splitter, checkpoint)
 
     def pieces(
         self,
@@ -165,16 +170,17 @@ class Model:
         text: TextStream,
         ends: Container[int],
         splitter: ReasoningSplitter | None = None,
+        checkpoint: int = 0,
     ) -> Iterator[Piece]:
         """The generation loop, for arguments that have been checked."""
         if limit == 0:
             return
         shared = next((i for i, (a, b) in enumerate(zip(prompt, self._cached, strict=False)) if a != b), None)
-        start = min(len(self._cached) if shared is None else shared, len(prompt) - 1)
-        turn = self.take_context(keep=start)
+        turn = self.take_context(keep=min(len(prompt) - 1, len(prompt) if shared is None else shared))
+        start = len(self._cached)
         processed, known = prompt[start:], self.tokenizer.size
         try:
-            for count, token in enumerate(self.runner.generate(prompt, start, sampling, limit), 1):
+            for count, token in enumerate(self.runner.generate(prompt, start, sampling, limit, checkpoint), 1):
                 self._cached += processed
                 processed = [token]
                 ended = token in ends
@@ -193,9 +199,10 @@ class Model:
             raise
 
     def take_context(self, keep: int = 0) -> int:
-        """Forget all but `keep` cached tokens, and end any generation in progress. Returns the new turn."""
+        """Keep at most `keep` cached tokens, and end any generation in progress. Returns the new turn."""
         self._require_open()
         del self._cached[keep:]
+        del self._cached[self.runner.history.resume(len(self._cached)) :]
         self._turn += 1
         return self._turn
 

@@ -12,24 +12,24 @@ from numpy.typing import NDArray
 
 from vkinfer.arch import architecture_of
 from vkinfer.arch.source import Source
-from vkinfer.engine.context import choose_context
+from vkinfer.engine.history import History
+from vkinfer.engine.plan import Budget, Survey, plan
 from vkinfer.errors import VkinferError, VkinferWarning
-from vkinfer.files.gguf import GgufFile, require_language_model
+from vkinfer.files.gguf import GgufFile
 from vkinfer.gpu.commands import Stage, Write
 from vkinfer.gpu.device import Device
-from vkinfer.gpu.memory import Arena
+from vkinfer.gpu.memory import Arena, Buffer, padded_size
 from vkinfer.gpu.program import Program, run_once
 from vkinfer.gpu.transfer import download
 from vkinfer.ops.attention import SHALLOW
 from vkinfer.ops.formats import KV_FORMATS
-from vkinfer.ops.kv_cache import KvCache
 from vkinfer.ops.sample import NOT_A_NUMBER, RESULT_SLOTS, SETTINGS_BYTES, Sampling, sample
-from vkinfer.ops.step import Rows, Step
-from vkinfer.ops.weights import WeightLoader
+from vkinfer.ops.step import LARGEST_BATCH, Rows, Step
+from vkinfer.ops.weights import PART_BYTES, Use, WeightLoader
 from vkinfer.ops.workspace import Workspace
 from vkinfer.progress import Progress, silent
 
-BATCH_SIZES = (1, 32, 128, 512)
+BATCH_SIZES = (1, 32, 128, LARGEST_BATCH)
 """Steps are recorded for these numbers of tokens. Each has its own tiles, and more would mean more to compile."""
 
 _STEPS_AHEAD = 2  # queued beyond the token that the host waits for, so that the GPU never waits for the host
@@ -59,36 +59,45 @@ class Runner:
         device: int | str | None = None,
         kv_type: str = "f16",
         progress: Progress = silent,
+        max_memory: int | None = None,
     ) -> None:
-        require_language_model(file)
-        architecture = architecture_of(file)
-        if kv_type not in KV_FORMATS:
-            raise VkinferError(f"The KV cache type must be one of {', '.join(KV_FORMATS)}, not {kv_type!r}.")
+        survey = Survey(file, kv_type)  # a bad file is refused before Vulkan is even started
         self.progress = progress
         self._programs: dict[StepKind, tuple[Program, Rows]] = {}
         with ExitStack() as resources:
             self.device = resources.enter_context(closing(Device(device)))
+            if (part_bytes := self.device.description.max_allocation) < PART_BYTES:
+                survey = Survey(file, kv_type, part_bytes)
+            self.plan = plan(survey, Budget.of(self.device.physical, max_memory), ctx)
+            self.ctx, notes = self.plan.ctx, self.plan.notes
             if self.device.capabilities.cpu and device is None:
-                message = f"No GPU was found, so the model runs on the CPU, slowly ({self.device.description.name})."
-                warnings.warn(message, VkinferWarning, stacklevel=2)
-            free_bytes = self.device.physical.available_memory()
-            weights = resources.enter_context(closing(Arena(self.device, expected=file.size + file.size // 100)))
-            loader = WeightLoader(self.device, weights)
-            self.network = architecture(Source(file, loader))
+                name = self.device.description.name
+                notes = [f"No GPU was found, so the model runs on the CPU, slowly ({name}).", *notes]
+            for note in notes:
+                warnings.warn(note, VkinferWarning, stacklevel=2)
 
-            format, layers = KV_FORMATS[kv_type], self.network.layer_heads
-            per_position = sum(heads.bytes_per_position(format) for heads in layers)
-            self.ctx = choose_context(ctx, self.network.trained_context, per_position, free_bytes - weights.size)
-            working = resources.enter_context(closing(Arena(self.device, expected=per_position * self.ctx)))
+            def arena(expected: int, host: bool = False) -> Arena:
+                return resources.enter_context(closing(Arena(self.device, host, expected)))
+
+            weights, working = arena(self.plan.weights), arena(self.plan.state)
+            host, hosted = arena(self.plan.hosted.total(), host=True), self.plan.hosted.copy()
+
+            def allocate(size: int, use: Use) -> Buffer:
+                if hosted[use] > 0:
+                    hosted[use] -= padded_size(size)
+                    return host.allocate(size)
+                return (working if use == Use.STATE else weights).allocate(size)
+
+            loader = WeightLoader(allocate, part_bytes)
+            self.network = architecture_of(file)(Source(file, loader, KV_FORMATS[kv_type], self.ctx))
             self.workspace = Workspace(self.device, working)
-            self._caches = [KvCache.allocate(self.workspace, heads, format, self.ctx) for heads in layers]
+            self.history = History(self.device, host, self.network.states)
             self._batch, self._settings = working.allocate(8), working.allocate(SETTINGS_BYTES)
             self._tokens = working.allocate(4 * (self.ctx + 1))  # the last position samples one more
-            host = resources.enter_context(closing(Arena(self.device, host=True)))
             self._results = host.allocate(4 * RESULT_SLOTS)
             self._arenas = weights, working
 
-            loader.upload(progress)
+            loader.upload(self.device, progress)
             file.release()
             resources.callback(self.forget_steps)
             self._resources = resources.pop_all()
@@ -100,19 +109,30 @@ class Runner:
     def close(self) -> None:
         self._resources.close()
 
-    def generate(self, tokens: Sequence[int], start: int, sampling: Sampling, limit: int) -> Iterator[int]:
-        """Process `tokens[start:]`, which follow those in the cache, then yield `limit` tokens, one or more.
+    def generate(
+        self, tokens: Sequence[int], start: int, sampling: Sampling, limit: int, checkpoint: int = 0
+    ) -> Iterator[int]:
+        """Process `tokens[start:]`, from where `history.resume` left off, then yield `limit` tokens, one or more.
 
         The loop stays on the GPU: each step samples a token and sets up the next, which is already queued.
-        When a token is yielded, the cache holds everything before it.
+        When a token is yielded, the cache holds everything before it. `checkpoint` is a position in `tokens` that a
+        later call may want to start from.
         """
         assert start < len(tokens) <= len(tokens) + limit - 1 <= self.ctx
+        if start < checkpoint < len(tokens) and self.history.needs_checkpoints:
+            self._prefill(tokens[:checkpoint], start, sampling)
+            self.history.save()
+            start = checkpoint
         self._prefill(tokens, start, sampling)
+        if checkpoint == len(tokens):
+            self.history.save()
         queued = deque([0])  # the submissions that give the next tokens; the first token is there already
         results, end = self._results.view(np.uint32), len(tokens) + limit
         for position in range(len(tokens), end):
             while len(queued) <= _STEPS_AHEAD and position + len(queued) < end:
-                queued.append(self._program(StepKind.of(1, position + len(queued) - 1))[0].submit())
+                program, _ = self._program(StepKind.of(1, position + len(queued) - 1))
+                self.history.advance(position + len(queued))
+                queued.append(program.submit())
             self.device.wait(queued.popleft())
             token = int(results[position % RESULT_SLOTS])
             if token == NOT_A_NUMBER:
@@ -123,6 +143,7 @@ class Runner:
         """From an empty context, the logits of each `chunk` tokens in turn."""
         assert len(tokens) <= self.ctx
         chunk = min(chunk, BATCH_SIZES[-1])
+        self.history.resume(0)
         for start in range(0, len(tokens), chunk):
             batch = tokens[start : start + chunk]
             program, rows = self._program(StepKind.of(min(chunk, len(tokens)), start, every_row=True))
@@ -137,7 +158,7 @@ class Runner:
     def build(self, kind: StepKind) -> tuple[Step, Rows]:
         """A step, and where it leaves the logits."""
         step = Step(self.workspace, self._batch, self._tokens, kind.count, kind.depth, kind.every_row)
-        logits = self.network.forward(step, self._caches)
+        logits = self.network.forward(step)
         if not kind.every_row:
             sample(step, logits, self._settings, self._results)
         return step, logits
@@ -147,6 +168,7 @@ class Runner:
             Write(struct.pack("II", start, len(batch)), self._batch),
             Write(np.array(batch, np.uint32).tobytes(), self._tokens.part(4 * start)),
         ]
+        self.history.advance(start + len(batch))
         if sampling:
             writes.append(Write(sampling.pack(self.network.vocabulary), self._settings))
         run_once(self.device, [Stage("set batch", writes)])

@@ -42,7 +42,7 @@ class Trial:
         self._kind = replace(StepKind.of(count, depth), depth=depth)
         model.take_context()
         if depth:
-            next(self._runner.generate(tokens[:depth], 0, Sampling(), 1))
+            next(self._runner.generate(tokens[:depth], 0, Sampling(), 1, checkpoint=depth))
 
     def build(self) -> Step:
         step, self._logits = self._runner.build(self._kind)
@@ -64,6 +64,7 @@ class Trial:
         """Run for that many seconds, and once in any case. Returns the median time of a run."""
         times: list[float] = []
         while not times or sum(times) < at_least:
+            self._runner.history.resume(self._depth)
             self._runner.set_batch(self._batch, self._depth, Sampling(seed=0))
             start = time.perf_counter()
             self._runner.device.wait(program.submit())

@@ -31,6 +31,9 @@ class Metadata:
         """Every pair, in the file's order."""
         return ((key, self._get(key, None)) for key in self._values)
 
+    def is_array(self, key: str) -> bool:
+        return isinstance(self._values.get(key), np.ndarray)
+
     def integer(self, key: str, default: int | None = None) -> int:
         """An integer, or a per-layer array that gives every layer the same one."""
         value = self._scalar(key, default)

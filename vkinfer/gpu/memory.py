@@ -106,6 +106,11 @@ class Buffer:
         return self.block.mapped[self.offset : self.offset + self.size].view(dtype)
 
 
+def padded_size(size: int) -> int:
+    """What a buffer takes of a block."""
+    return -(-max(size, 1) // _ALIGNMENT) * _ALIGNMENT
+
+
 class Arena:
     """Hands out buffers and frees them all at once. Their contents start undefined.
 
@@ -121,7 +126,7 @@ class Arena:
         return sum(block.size for block in self._blocks)
 
     def allocate(self, size: int) -> Buffer:
-        padded = -(-max(size, 1) // _ALIGNMENT) * _ALIGNMENT
+        padded = padded_size(size)
         block = next((block for block in self._blocks if block.size - block.used >= padded), None)
         if block is None:
             limit = min(self._device.description.max_allocation, _LARGEST_BUFFER)

@@ -51,13 +51,15 @@ class PhysicalDevice:
         self.queue_family = next(i for i, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         self.description = self._describe(index)
 
-    def available_memory(self) -> int:
-        """Bytes that this process may still allocate, as far as the driver knows."""
-        if _BUDGET not in self._offered:
-            return self.description.memory
-        budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
-        self._query(lib.vkGetPhysicalDeviceMemoryProperties2, vk.VkPhysicalDeviceMemoryProperties2(), {}, budget)
-        return sum(max(0, budget.heapBudget[i] - budget.heapUsage[i]) for i in self._heaps(self.description.kind))
+    def available_memory(self) -> tuple[int, int]:
+        """Bytes that this process may still allocate, as far as the driver knows: in its own heaps, and in others."""
+        sizes = [self.memory.memoryHeaps[i].size for i in range(self.memory.memoryHeapCount)]
+        if _BUDGET in self._offered:
+            budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+            self._query(lib.vkGetPhysicalDeviceMemoryProperties2, vk.VkPhysicalDeviceMemoryProperties2(), {}, budget)
+            sizes = [max(0, budget.heapBudget[i] - budget.heapUsage[i]) for i in range(len(sizes))]
+        own = sum(sizes[i] for i in self._heaps(self.description.kind))
+        return own, sum(sizes) - own
 
     def _heaps(self, kind: Kind) -> list[int]:
         """A discrete GPU's own heaps; on any other, every heap is the same RAM and as good."""

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import product, starmap
 
 from vkinfer.gpu.capabilities import Capabilities
-from vkinfer.gpu.commands import Dispatch, Out
+from vkinfer.gpu.commands import Argument, Dispatch, Out
 from vkinfer.gpu.kernel import Constant, Kernel, kernel
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import divide_up, power_of_two_from
 from vkinfer.ops.formats import KvFormat
 from vkinfer.ops.fragments import WARP
+from vkinfer.ops.heads import Preparation
 from vkinfer.ops.kv_cache import Heads, KvCache
 from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.workspace import Workspace
@@ -40,9 +41,9 @@ class ScalarTile:
 
     def shared_memory(self, dims: int, capabilities: Capabilities) -> int:
         parts, shuffles = self.threads // self.near(capabilities), self.lanes <= capabilities.subgroup_size
-        return (parts * self.size * (dims + 4) * 4 if parts > 1 else 0) + (0 if shuffles else 20 * self.threads)
+        return (parts * self.size * (dims + 4) * 4 if parts > 1 else 0) + (0 if shuffles else 32 * self.threads)
 
-    def kernel(self, workspace: Workspace, constants: dict[str, Constant]) -> Kernel:
+    def kernel(self, step: Step, constants: dict[str, Constant]) -> Kernel:
         return kernel(
             "attention_scalar",
             **constants,
@@ -50,8 +51,9 @@ class ScalarTile:
             LANES=self.lanes,
             QUERIES=self.queries,
             SETS=self.sets,
-            NEAR=self.near(workspace.capabilities),
+            NEAR=self.near(step.workspace.capabilities),
             AHEAD=self.ahead,
+            DECODE=step.count == 1,
         )
 
 
@@ -73,8 +75,8 @@ class FragmentTile:
     def shared_memory(self, dims: int, capabilities: Capabilities) -> int:
         return 2 * self.keys * (2 * dims + 16)
 
-    def kernel(self, workspace: Workspace, constants: dict[str, Constant]) -> Kernel:
-        orders = workspace.fragments or {}
+    def kernel(self, step: Step, constants: dict[str, Constant]) -> Kernel:
+        orders = step.workspace.fragments or {}
         return kernel("attention_registers", **constants, **orders, THREADS=WARP * self.warps, KEYS=self.keys)
 
 
@@ -98,7 +100,7 @@ class Attention:
         if workspace.capabilities.cpu:
             return [default]
         most_threads = workspace.capabilities.max_threads
-        lanes = [count for count in (default.lanes * 2, default.lanes, default.lanes // 2) if 1 < count <= 32]
+        lanes = [count for count in (default.lanes * 2, default.lanes, default.lanes // 2) if 4 <= count <= 32]
         if self.tokens > 1:
             tiles = [ScalarTile(t, n, q, t // n) for t, n, q in product((128, 256), lanes, (4, 8))]
         else:
@@ -115,7 +117,7 @@ class Attention:
         if self.tokens > 1 and workspace.fragments and capabilities.matrix_attention and in_halves:
             return [FragmentTile(8 if self.tokens > 128 else 4, keys) for keys in (32, 16)]
 
-        lanes = min(power_of_two_from(dims // 8), 32)  # an octet for each thread
+        lanes = _lanes(dims)
         sharing = self.heads.count // self.heads.kv_count
         queries = min(power_of_two_from(sharing), lanes, 4 if dims <= 256 else 2)
         if capabilities.cpu:
@@ -137,30 +139,51 @@ class Attention:
         return [tile for tile in tiles if tile.shared_memory(dims, capabilities) <= capabilities.shared_memory]
 
 
-def attend(step: Step, queries: Buffer, cache: KvCache, scale: float) -> Rows:
-    """The batch's keys and values must be in the cache already."""
+def attend(
+    step: Step, projections: Rows, preparation: Preparation, cache: KvCache, scale: float, sinks: Buffer | None = None
+) -> Rows:
+    """Also puts the batch's keys and values into the cache. `sinks` are scores times log2(e)."""
     heads, workspace = cache.heads, step.workspace
     seen = min(step.depth + (step.count + 1) // 2, heads.window or cache.capacity)
     tile = step.tile("attention", Attention(heads, cache.format, step.count, step.count == 1 and seen > SHALLOW))
     output = step.rows("attention", step.count, heads.count * heads.size)
+    queries = workspace.scratch("queries", step.count * heads.count * cache.dims * 4)
     slots = step.count * heads.count * tile.splits if tile.splits > 1 else 0
     partials = workspace.scratch("partial attention", slots * (cache.dims + 4) * 4)
     constants: dict[str, Constant] = {
+        **preparation.constants(heads, projections),
         "Kv": cache.format.slang_type,
         "HEADS": heads.count,
         "KV_HEADS": heads.kv_count,
         "HEAD": heads.size,
         "DIMS": cache.dims,
         "WINDOW": heads.window,
+        "RING": heads.ring or 1,
+        "SINKS": sinks is not None,
         "SCALE": scale * math.log2(math.e),
         "SPLITS": tile.splits,
     }
-    arguments = (step.batch, queries, cache.keys, cache.values, Out(output.buffer), Out(partials), cache.capacity)
+    written = map(Out, (queries, cache.keys, cache.values, output.buffer, partials))
+    arguments: list[Argument] = [step.batch, *preparation.arguments(projections), sinks or queries]
+    arguments += [*written, cache.capacity]
+
+    if step.count > 1:
+        threads = step.threads(128)
+        lanes = min(_lanes(cache.dims), threads)
+        prepare = kernel("attention_prepare", **constants, THREADS=threads, LANES=lanes)
+        workgroups = sum(divide_up(count * lanes, threads) for count in (heads.count, heads.kv_count))
+        dispatch = Dispatch(prepare, (workgroups, step.count), arguments)
+        step.add("attention prepare", dispatch, bytes=2 * projections.buffer.size)
     tiles = divide_up(step.count * heads.count // heads.kv_count, tile.size)
-    dispatch = Dispatch(tile.kernel(workspace, constants), (heads.kv_count, tiles, tile.splits), arguments)
+    dispatch = Dispatch(tile.kernel(step, constants), (heads.kv_count, tiles, tile.splits), arguments)
     flops = 4 * step.count * seen * heads.count * heads.size
     step.add("attention", dispatch, bytes=seen * heads.bytes_per_position(cache.format), flops=flops)
     if tile.splits > 1:
         merge = kernel("attention_merge", **constants, THREADS=step.threads(32))
         step.add("attention merge", Dispatch(merge, (cache.dims // 16, heads.count, step.count), arguments))
     return output
+
+
+def _lanes(dims: int) -> int:
+    """Threads that share a head: an octet for each."""
+    return min(power_of_two_from(dims // 8), 32)

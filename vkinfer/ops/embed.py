@@ -8,24 +8,33 @@ from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.weights import Matrix
 
 
-def embed(step: Step, table: Matrix) -> Rows:
-    rows, threads = step.rows("residual", step.count, table.columns), step.threads(128)
+def embed(step: Step, table: Matrix, scale: float = 1, name: str = "residual") -> Rows:
+    rows = step.rows(name, step.count, table.columns)
+    _look_up(step, table, rows, scale, positions=False)
+    return rows
+
+
+def add_positions(step: Step, table: Matrix, rows: Rows) -> None:
+    _look_up(step, table, rows, 1, positions=True)
+
+
+def _look_up(step: Step, table: Matrix, rows: Rows, scale: float, positions: bool) -> None:
+    threads = step.threads(128)
     dispatches = [
         Dispatch(
-            kernel("embed", THREADS=threads, Weights=part.format.name, WIDTH=table.columns),
+            kernel("embed", THREADS=threads, Weights=part.format.name, WIDTH=table.columns, POSITIONS=positions),
             (divide_up(rows.stride // GROUP, threads), step.count),
-            (step.batch, step.tokens, part.buffer, Out(rows.buffer), part.first, part.rows),
+            (step.batch, step.tokens, part.buffer, Out(rows.buffer), part.first, part.rows, float(scale)),
         )
         for part in table.parts
     ]
     step.add("embed", *dispatches, bytes=rows.buffer.size)
-    return rows
 
 
-def wanted_rows(step: Step, rows: Rows) -> Rows:
+def wanted_rows(step: Step, rows: Rows, name: str = "last row") -> Rows:
     if step.every_row or rows.count == 1:
         return rows
-    last, threads = step.rows("last row", 1, rows.columns), step.threads(128)
+    last, threads = step.rows(name, 1, rows.columns), step.threads(128)
     arguments = (step.batch, rows.buffer, Out(last.buffer), rows.stride)
     step.add("last row", Dispatch(kernel("last_row", THREADS=threads), (divide_up(rows.stride, threads),), arguments))
     return last

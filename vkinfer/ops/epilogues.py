@@ -1,10 +1,19 @@
 """What a linear layer does with its results: the types of `epilogues.slang`, with their arguments."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from vkinfer.gpu.commands import Argument, Out
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.step import Rows
+
+
+class Activation(StrEnum):
+    """The types of `nonlinear.slang`."""
+
+    SILU = "Silu"
+    GELU = "Gelu"
+    CLAMPED_SILU = "ClampedSilu"
 
 
 @dataclass(frozen=True)
@@ -17,22 +26,25 @@ class Epilogue:
 
 
 def store(y: Rows) -> Epilogue:
-    return _onto("Store", y)
+    return Epilogue(f"Store<{y.stride}>", (Out(y.buffer),))
 
 
 def accumulate(y: Rows) -> Epilogue:
-    return _onto("Accumulate", y)
+    return Epilogue(f"Accumulate<{y.stride}>", (Out(y.buffer),))
 
 
-def swiglu(y: Rows) -> Epilogue:
-    """For a matrix whose rows alternate between gates and values."""
-    return _onto("SwiGlu", y)
+def activate(y: Rows, activation: Activation) -> Epilogue:
+    return Epilogue(f"Activate<{activation}, {y.stride}>", (Out(y.buffer),))
 
 
-def gate_by(y: Rows) -> Epilogue:
-    """For the values alone, where `y` holds the gates."""
-    return _onto("GateBy", y)
+def softcap(y: Rows, cap: float) -> Epilogue:
+    return Epilogue(f"Softcap<{y.stride}>", (Out(y.buffer), cap))
 
 
-def _onto(name: str, y: Rows) -> Epilogue:
-    return Epilogue(f"{name}<{y.stride}>", (Out(y.buffer),))
+def gated(y: Rows, activation: Activation, values: Rows | None = None, weights: Buffer | None = None) -> Epilogue:
+    """activation(gate) * value, times each row's weight. Without `values`, results alternate between the two."""
+    parameters = f"{activation}, {y.stride}, {str(weights is not None).lower()}"
+    arguments = (Out(y.buffer), weights or y.buffer)
+    if values is None:
+        return Epilogue(f"GatedPairs<{parameters}>", arguments)
+    return Epilogue(f"Gates<{parameters}, {values.stride}>", (*arguments, values.buffer))

@@ -1,17 +1,25 @@
-"""A linear layer, with the RMS norm before it and an epilogue after it."""
+"""A linear layer, with the norm before it and an epilogue after it."""
 
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.matmul import matmul
-from vkinfer.ops.matvec import matvec
-from vkinfer.ops.staging import Input, Norm
+from vkinfer.ops.matvec import Selection, matvec
+from vkinfer.ops.norm import Norm, normalize
+from vkinfer.ops.staging import Input
 from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.weights import Matrix
-
-__all__ = ["Norm", "linear"]
 
 
 def linear(step: Step, name: str, x: Rows, matrix: Matrix, epilogue: Epilogue, norm: Norm | None = None) -> None:
     assert x.columns == matrix.columns
-    dispatches = (matvec if x.count == 1 else matmul)(step, Input(name, x, norm), matrix, epilogue)
+    if norm and norm.bias:
+        normalized = step.rows("normalized", x.count, x.columns)
+        normalize(step, x, norm, normalized)
+        x, norm = normalized, None
+    input = Input(name, x, norm)
+    if x.count == 1:
+        parts = [Selection(p.format, p.rows, p.buffer.size, "Dense", (p.buffer, p.first)) for p in matrix.parts]
+        dispatches = matvec(step, input, parts, epilogue)
+    else:
+        dispatches = matmul(step, input, matrix, epilogue)
     formats = "+".join(dict.fromkeys(part.format.name for part in matrix.parts))
     step.add(f"{name} {formats}", *dispatches, bytes=matrix.bytes, flops=2 * x.count * matrix.rows * matrix.columns)

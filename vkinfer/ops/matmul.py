@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product, starmap
 
-from vkinfer.gpu.commands import Dispatch
+from vkinfer.gpu.commands import Argument, Dispatch
 from vkinfer.gpu.kernel import Constant, kernel
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import divide_up
@@ -18,13 +18,24 @@ from vkinfer.ops.workspace import Workspace
 
 @dataclass(frozen=True)
 class Plan:
-    """A kernel that computes `rows` outputs for `tokens` tokens in each workgroup, and the input staged for it."""
+    """A kernel that computes `rows` outputs for a tile of tokens in each workgroup, and the input staged for it."""
 
     shader: str
     rows: int
-    tokens: int
+    columns: int
     staged: tuple[Buffer, Buffer]
     constants: dict[str, Constant]
+
+    def dispatch(
+        self, format: Format, rows: int, tiles: int, tiling: str, arguments: tuple[Argument, ...], epilogue: Epilogue
+    ) -> Dispatch:
+        """`tiling` is a type of `matmul.slang`, and `arguments` are its own."""
+        types = {"Weights": format.name, "Tiling": tiling, "Epilogue": epilogue.slang_type}
+        return Dispatch(
+            kernel(self.shader, ROWS=rows, COLUMNS=self.columns, **types, **self.constants),
+            (tiles, divide_up(rows, self.rows)),  # neighbours share weights, through L2
+            (*self.staged, *arguments, *epilogue.arguments),
+        )
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class RegisterTile:
             "Element": problem.element(step.workspace),
         }
         staged = input.stage_halves(step, problem.element(step.workspace), self.tokens, fragment_order=True)
-        return Plan("matmul_registers", self.rows, self.tokens, staged, constants)
+        return Plan("matmul_registers", self.rows, problem.columns, staged, constants)
 
 
 @dataclass(frozen=True)
@@ -78,7 +89,7 @@ class CoopmatTile:
             "Element": problem.element(step.workspace),
         }
         staged = input.stage_halves(step, problem.element(step.workspace), 1, fragment_order=False)
-        return Plan("matmul_coopmat", self.rows, self.tokens, staged, constants)
+        return Plan("matmul_coopmat", self.rows, problem.columns, staged, constants)
 
 
 @dataclass(frozen=True)
@@ -105,7 +116,7 @@ class PortableTile:
             "TOKENS": self.thread_tokens,
             "STEP": self.step,
         }
-        return Plan("matmul_portable", self.rows, self.tokens, input.stage_operands(step, operand), constants)
+        return Plan("matmul_portable", self.rows, problem.columns, input.stage_operands(step, operand), constants)
 
 
 MatmulTile = RegisterTile | CoopmatTile | PortableTile
@@ -118,6 +129,8 @@ class Matmul:
     rows: int
     columns: int
     tokens: int
+    matrices: int = 1
+    """Experts, each with up to about `tokens` tokens."""
 
     def element(self, workspace: Workspace) -> str:
         return BFLOAT if all(format.name == "BF16" for format in self.formats) and workspace.bfloat_matrices else HALF
@@ -136,7 +149,7 @@ class Matmul:
 
     def _register_tile(self, cores: int) -> RegisterTile:
         if self.tokens <= 32:
-            return RegisterTile(1, 2, 2)
+            return RegisterTile(1, 2, 2 if self.matrices == 1 else 4)
         bits = max(format.bits for format in self.formats)
         heights = (1, 2, 3) if bits <= 6 else (1, 2) if bits <= 16 else (1,)  # as many rows as registers hold
 
@@ -147,13 +160,23 @@ class Matmul:
         return min((RegisterTile(height, 4, 4) for height in heights), key=cost)
 
     def _workgroups(self, tile: MatmulTile) -> int:
-        return divide_up(self.rows, tile.rows) * divide_up(self.tokens, tile.tokens)
+        return self.matrices * divide_up(self.rows, tile.rows) * divide_up(self.tokens, tile.tokens)
 
     def candidates(self, workspace: Workspace) -> list[MatmulTile]:
         tiles: list[MatmulTile]
         match self.default(workspace):
             case RegisterTile():
-                shapes = [(1, 2, 2), (1, 2, 4), (2, 2, 4), (1, 4, 4), (2, 4, 4), (3, 4, 4), (2, 4, 8), (2, 8, 8)]
+                shapes = [
+                    (1, 2, 2),
+                    (1, 2, 4),
+                    (2, 2, 4),
+                    (3, 2, 4),
+                    (1, 4, 4),
+                    (2, 4, 4),
+                    (3, 4, 4),
+                    (2, 4, 8),
+                    (2, 8, 8),
+                ]
                 tiles = list(starmap(RegisterTile, shapes))
             case CoopmatTile():
                 tiles = list(starmap(CoopmatTile, [(64, 32, 4), (128, 32, 4), (64, 64, 2), (64, 64, 4), (128, 64, 4)]))
@@ -165,15 +188,11 @@ class Matmul:
 
 
 def matmul(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list[Dispatch]:
-    operand, tokens = operand_for(matrix, step.workspace.capabilities), input.rows.count
-    problem = Matmul(tuple(part.format for part in matrix.parts), operand, matrix.rows, matrix.columns, tokens)
-    plan = step.tile(input.layer, problem).plan(step, input, problem)
-    constants = {"COLUMNS": matrix.columns, "Epilogue": epilogue.slang_type, **plan.constants}
+    formats, tokens = tuple(part.format for part in matrix.parts), input.rows.count
+    problem = Matmul(formats, operand_for(formats, step.workspace.capabilities), matrix.rows, matrix.columns, tokens)
+    tile = step.tile(input.layer, problem)
+    plan, tiles = tile.plan(step, input, problem), divide_up(tokens, tile.tokens)
     return [
-        Dispatch(
-            kernel(plan.shader, Weights=part.format.name, ROWS=part.rows, **constants),
-            (divide_up(tokens, plan.tokens), divide_up(part.rows, plan.rows)),  # neighbours share weights, through L2
-            (step.batch, *plan.staged, part.buffer, part.first, *epilogue.arguments),
-        )
+        plan.dispatch(part.format, part.rows, tiles, "InOrder", (step.batch, part.buffer, part.first), epilogue)
         for part in matrix.parts
     ]

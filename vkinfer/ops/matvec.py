@@ -1,19 +1,30 @@
 """One token through a linear layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from vkinfer.gpu.commands import Dispatch
+from vkinfer.gpu.commands import Argument, Dispatch
 from vkinfer.gpu.kernel import kernel
 from vkinfer.ops.arithmetic import divide_up, power_of_two_from
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.formats import Format
 from vkinfer.ops.staging import Input, operand_for
 from vkinfer.ops.step import Step
-from vkinfer.ops.weights import Matrix
 from vkinfer.ops.workspace import Workspace
 
 _CPU_LOOP_BUDGET = 4096  # lavapipe silently ends a thread's loops after 65,535 iterations in all
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Rows of one format, as a type of `selection.slang`."""
+
+    format: Format
+    rows: int
+    bytes: int
+    slang_type: str
+    arguments: tuple[Argument, ...]
 
 
 @dataclass(frozen=True)
@@ -64,25 +75,24 @@ class Matvec:
         ]
 
 
-def matvec(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list[Dispatch]:
-    capabilities = step.workspace.capabilities
-    tile = step.tile(input.layer, Matvec(tuple(part.format for part in matrix.parts), matrix.rows, input.groups))
-    operand = operand_for(matrix, capabilities)
-    shared_pieces = input.groups * operand.pieces
+def matvec(step: Step, input: Input, parts: Sequence[Selection], epilogue: Epilogue) -> list[Dispatch]:
+    capabilities, formats = step.workspace.capabilities, tuple(part.format for part in parts)
+    tile = step.tile(input.layer, Matvec(formats, sum(part.rows for part in parts), input.groups))
+    common = operand_for(formats, capabilities)
     reductions = 4 + 8 * (tile.team > capabilities.subgroup_size) + 4 * (capabilities.subgroup_size == 1)
-    if tile.fused and 16 * shared_pieces + reductions * tile.threads <= capabilities.shared_memory:
-        staged = input.arguments  # not read
-    else:
-        shared_pieces, staged = 0, input.stage_operands(step, operand)
+    fused = tile.fused and 16 * input.groups * common.pieces + reductions * tile.threads <= capabilities.shared_memory
+    staged = input.arguments if fused else input.stage_operands(step, common)
 
-    dispatches = []
-    for part in matrix.parts:  # they run side by side, each on its share of the cores
-        share = round(capabilities.cores * tile.workgroups_per_core * part.buffer.size / matrix.bytes)
+    dispatches, total = [], sum(part.bytes for part in parts)
+    for part in parts:  # they run side by side, each on its share of the cores
+        operand = operand_for([part.format], capabilities) if fused else common
+        share = round(capabilities.cores * tile.workgroups_per_core * part.bytes / total)
         workgroups = min(max(share, 1), divide_up(part.rows, 2 * tile.pairs))
         variant = kernel(
             "matvec",
             **input.constants,
             Weights=part.format.name,
+            Selection=part.slang_type,
             Operand=operand.slang_type,
             Epilogue=epilogue.slang_type,
             ROWS=part.rows,
@@ -91,8 +101,8 @@ def matvec(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list
             TEAM=tile.team,
             PAIRS=tile.pairs,
             DEPTH=tile.depth,
-            SHARED_PIECES=shared_pieces,
+            SHARED_PIECES=input.groups * operand.pieces if fused else 0,
         )
-        arguments = (*input.arguments, *staged, part.buffer, part.first, *epilogue.arguments)
+        arguments = (*input.arguments, *staged, *part.arguments, *epilogue.arguments)
         dispatches.append(Dispatch(variant, (workgroups,), arguments))
     return dispatches

@@ -1,5 +1,6 @@
 """A linear layer's input, and the stages that put it into the form that a multiplying kernel reads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vkinfer.gpu.capabilities import Capabilities
@@ -7,17 +8,9 @@ from vkinfer.gpu.commands import Dispatch, Out
 from vkinfer.gpu.kernel import Constant, kernel
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import round_up
-from vkinfer.ops.formats import GROUP
+from vkinfer.ops.formats import GROUP, Format
+from vkinfer.ops.norm import Norm
 from vkinfer.ops.step import Rows, Step
-from vkinfer.ops.weights import Matrix
-
-
-@dataclass(frozen=True)
-class Norm:
-    """RMS normalization."""
-
-    weights: Buffer
-    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -31,8 +24,18 @@ class Operand:
 INT8, FLOAT = Operand("Int8Operand", 3), Operand("FloatOperand", 8)
 
 
-def operand_for(matrix: Matrix, capabilities: Capabilities) -> Operand:
-    return INT8 if capabilities.int_dot and all(part.format.quantized for part in matrix.parts) else FLOAT
+def operand_for(formats: Iterable[Format], capabilities: Capabilities) -> Operand:
+    return INT8 if capabilities.int_dot and all(format.quantized for format in formats) else FLOAT
+
+
+@dataclass(frozen=True)
+class Order:
+    """`order.slang`, for an input that is sorted by expert into `count` staged rows."""
+
+    places: Buffer
+    used: int
+    copies: int
+    count: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ class Input:
     layer: str
     rows: Rows
     norm: Norm | None
+    order: Order | None = None
+
+    @property
+    def staged_rows(self) -> int:
+        return self.order.count if self.order else self.rows.count
 
     @property
     def groups(self) -> int:
@@ -58,21 +66,29 @@ class Input:
 
     def stage_operands(self, step: Step, operand: Operand) -> tuple[Buffer, Buffer]:
         """Returns the staged rows and their factors."""
-        size = self.rows.count * self.groups * operand.pieces * 16
+        size = self.staged_rows * self.groups * operand.pieces * 16
         return self._stage(step, "stage_operands", size, Operand=operand.slang_type)
 
     def stage_halves(self, step: Step, element: str, tile_tokens: int, fragment_order: bool) -> tuple[Buffer, Buffer]:
         """Returns the staged rows, with room for whole tiles of tokens, and their factors."""
-        size = round_up(self.rows.count, tile_tokens) * round_up(self.rows.columns, 128) * 2
+        size = round_up(self.staged_rows, tile_tokens) * round_up(self.rows.columns, 128) * 2
         return self._stage(step, "stage_halves", size, Element=element, FRAGMENT_ORDER=fragment_order)
 
     def _stage(self, step: Step, shader: str, size: int, **constants: Constant) -> tuple[Buffer, Buffer]:
-        staged, factors = step.workspace.scratch("staged", size), step.workspace.scratch("factors", self.rows.count * 4)
-        threads = 64 if step.workspace.capabilities.cpu else step.threads(256 if self.rows.columns <= 8192 else 512)
+        staged, factors = (
+            step.workspace.scratch("staged", size),
+            step.workspace.scratch("factors", self.staged_rows * 4),
+        )
+        threads = (
+            64
+            if step.workspace.capabilities.cpu
+            else step.threads(128 if self.rows.columns <= 2048 else 256 if self.rows.columns <= 8192 else 512)
+        )
+        order = self.order or Order(step.batch, 0, 1, self.rows.count)
         dispatch = Dispatch(
-            kernel(shader, THREADS=threads, **self.constants, **constants),
-            (self.rows.count,),
-            (step.batch, *self.arguments, Out(staged), Out(factors)),
+            kernel(shader, THREADS=threads, USED=order.used, COPIES=order.copies, **self.constants, **constants),
+            (self.rows.count * order.copies,),
+            (step.batch, order.places, *self.arguments, Out(staged), Out(factors)),
         )
         step.add(f"{self.layer} input", dispatch, bytes=self.rows.buffer.size + size)
         return staged, factors

@@ -1,13 +1,15 @@
 """One pass of a model over a batch of tokens, as a list of stages that ops add to."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from vkinfer.gpu.commands import Dispatch, Stage
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import round_up
 from vkinfer.ops.formats import GROUP
 from vkinfer.ops.workspace import Problem, Tile, Workspace
+
+LARGEST_BATCH = 512
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,18 @@ class Rows:
     @property
     def stride(self) -> int:
         return round_up(self.columns, GROUP)
+
+
+class LayerState(Protocol):
+    """What a layer keeps of the tokens that it has read: a KV cache, a ring of one, or a recurrent state."""
+
+    overwritten: list[Buffer]
+    """The buffers in which later tokens destroy what earlier ones left."""
+
+    def bytes(self, ctx: int) -> int: ...
+
+    def can_resume(self, position: int, end: int, reached: int) -> bool:
+        """Whether it can go on from `position`. The last batch ended at `end`, and the farthest at `reached`."""
 
 
 @dataclass
@@ -44,8 +58,8 @@ class Step:
         self.problems.setdefault(problem, layer)
         return self.workspace.tile(problem)
 
-    def rows(self, name: str, count: int, columns: int) -> Rows:
-        return Rows(self.workspace.scratch(name, count * round_up(columns, GROUP) * 4), count, columns)
+    def rows(self, name: str, count: int, columns: int, zeroed: bool = False) -> Rows:
+        return Rows(self.workspace.scratch(name, count * round_up(columns, GROUP) * 4, zeroed), count, columns)
 
     def add(self, name: str, *dispatches: Dispatch, bytes: int = 0, flops: int = 0) -> None:
         self.stages.append(Stage(name, dispatches, bytes, flops))

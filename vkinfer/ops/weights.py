@@ -1,8 +1,10 @@
 """Weights on the device, and getting them there from a file's tensors."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -15,17 +17,31 @@ from vkinfer.files.gguf import Tensor
 from vkinfer.gpu.commands import Dispatch, Out
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.kernel import Kernel, kernel
-from vkinfer.gpu.memory import Arena, Buffer
+from vkinfer.gpu.memory import Buffer
 from vkinfer.gpu.transfer import SLOT_BYTES, Uploader
 from vkinfer.ops.arithmetic import divide_up, round_up
 from vkinfer.ops.codebooks import grid_words
 from vkinfer.ops.formats import FORMATS, GROUP, Format
 from vkinfer.progress import Progress, silent
 
-_PART_BYTES = 1 << 30
+PART_BYTES = 1 << 30
 _REPACK_THREADS = 128
 
 Vector = Buffer
+
+
+class Use(Enum):
+    """What memory is for. Where it is short, the first three move to the host, in this order."""
+
+    LOOKUP = auto()
+    """Embeddings, of which a token reads one row."""
+    EXPERTS = auto()
+    MATRIX = auto()
+    VECTOR = auto()
+    STATE = auto()
+
+
+Allocate = Callable[[int, Use], Buffer]
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,26 @@ class Matrix:
     @property
     def bytes(self) -> int:
         return sum(part.buffer.size for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Matrices of one shape and format: `Experts` of `experts.slang`."""
+
+    format: Format
+    rows: int
+    columns: int
+    address: Buffer
+    per_buffer: int
+    biases: Vector | None
+
+    @property
+    def parameters(self) -> str:
+        return f"{self.rows}, {self.per_buffer}"
+
+    @property
+    def bytes_each(self) -> int:
+        return self.rows * self.format.row_bytes(self.columns)
 
 
 @dataclass(frozen=True)
@@ -78,35 +114,48 @@ class _Placement:
 class WeightLoader:
     """Gives weights their places at once, and moves them there in `upload`: a bad file is refused before that."""
 
-    def __init__(self, device: Device, arena: Arena) -> None:
-        self._device, self._arena = device, arena
-        self._part_bytes = min(_PART_BYTES, device.description.max_allocation)
+    def __init__(self, allocate: Allocate, part_bytes: int = PART_BYTES) -> None:
+        self.allocate, self._part_bytes = allocate, min(part_bytes, PART_BYTES)
         self._placements: list[_Placement] = []
         self._arrays: list[tuple[NDArray[Any], Buffer]] = []
         self._codebooks: dict[Format, Buffer] = {}
 
-    def stacked(self, *tensors: Tensor) -> Matrix:
+    def stacked(self, *tensors: Tensor, use: Use = Use.MATRIX) -> Matrix:
         """One matrix with the rows of each tensor in turn, so that one dispatch serves them all."""
         parts: list[Part] = []
         for _, run in groupby(tensors, key=lambda tensor: tensor.type):
-            parts += self._place(list(run), sum(part.rows for part in parts), alternate=False)
+            first = sum(part.rows for part in parts)
+            if first % 2:  # kernels finish rows in pairs
+                raise VkinferError(
+                    f"The tensors beside {tensors[0].name!r} differ in type and have odd numbers of rows."
+                )
+            parts += self._place([[tensor] for tensor in run], use, first)
         return Matrix(tuple(parts), tensors[0].shape[-1])
 
     def interleaved(self, even: Tensor, odd: Tensor) -> Matrix:
         """One matrix whose rows alternate between two tensors of one shape and type."""
-        return Matrix(tuple(self._place([even, odd], 0, alternate=True)), even.shape[-1])
+        return Matrix(tuple(self._place([[even, odd]], Use.MATRIX)), even.shape[-1])
+
+    def experts(self, runs: Sequence[Sequence[Tensor]], count: int, biases: Vector | None = None) -> Experts:
+        """`count` matrices, from the rows of each run in turn. A run's rows alternate between its tensors."""
+        rows, columns = sum(math.prod(t.shape[:-1]) for run in runs for t in run) // count, runs[0][0].shape[-1]
+        parts = self._place(runs, Use.EXPERTS, granule=rows)
+        if len(parts) == 1:
+            return Experts(parts[0].format, rows, columns, parts[0].buffer, 0, biases)
+        table = self.array(np.array([part.buffer.address for part in parts], np.uint64).view(np.uint32))
+        return Experts(parts[0].format, rows, columns, table, parts[0].rows // rows, biases)
 
     def array(self, values: NDArray[np.float32] | NDArray[np.uint32]) -> Vector:
         """A vector, padded with zeros to whole groups."""
         padded = np.zeros(round_up(values.size, GROUP), values.dtype)
-        padded[: values.size] = values
-        self._arrays.append((padded, self._arena.allocate(padded.nbytes)))
+        padded[: values.size] = values.ravel()
+        self._arrays.append((padded, self.allocate(padded.nbytes, Use.VECTOR)))
         return self._arrays[-1][1]
 
-    def upload(self, progress: Progress = silent) -> None:
-        self._device.pipelines.build((placement.kernel for placement in self._placements), progress)
+    def upload(self, device: Device, progress: Progress = silent) -> None:
+        device.pipelines.build((placement.kernel for placement in self._placements), progress)
         done, total = 0, sum(placement.source.size for placement in self._placements)
-        with closing(Uploader(self._device)) as uploader:
+        with closing(Uploader(device)) as uploader:
             for array, buffer in self._arrays:
                 uploader.copy(array, buffer)
             for placement in self._placements:
@@ -121,26 +170,28 @@ class WeightLoader:
         progress("Loading weights", total, total)
         self._placements, self._arrays = [], []
 
-    def _place(self, tensors: Sequence[Tensor], first: int, alternate: bool) -> list[Part]:
-        """Parts for tensors of one type. They are cut only where one buffer can't hold them."""
-        format, columns = format_of(tensors[0]), tensors[0].shape[-1]
+    def _place(self, runs: Sequence[Sequence[Tensor]], use: Use, first: int = 0, granule: int = 2) -> list[Part]:
+        """Parts for tensors of one type. They are cut, at multiples of `granule` rows, only where a buffer is full."""
+        format, columns = format_of(runs[0][0]), runs[0][0].shape[-1]
         if format.has_codebook and format not in self._codebooks:
             self._codebooks[format] = self.array(grid_words(format.name))
         row_bytes, codebook = format.row_bytes(columns), self._codebooks.get(format)
-        sources = [tensor.data.reshape(tensor.shape[0], -1) for tensor in tensors]
-        total, most = sum(map(len, sources)), self._part_bytes // row_bytes // 2 * 2
-        step = len(sources) if alternate else 1
-        parts = []
+        sources, total = [], 0  # each with the place of its row 0, and the distance between its rows
+        for run in runs:
+            rows = math.prod(run[0].shape[:-1])
+            sources += [(tensor.data.reshape(rows, -1), total + index, len(run)) for index, tensor in enumerate(run)]
+            total += rows * len(run)
+
+        parts, most = [], max(1, self._part_bytes // row_bytes // granule) * granule
         for start in range(0, total, most):
             end = min(start + most, total)
-            buffer = self._arena.allocate((end - start) * row_bytes)
+            buffer = self.allocate((end - start) * row_bytes, use)
             parts.append(Part(format, first + start, end - start, buffer))
-            for index, source in enumerate(sources):
-                origin = index if alternate else sum(map(len, sources[:index]))  # where its row 0 is
+            for source, origin, step in sources:
                 low, high = (max(0, divide_up(edge - origin, step)) for edge in (start, end))
-                if len(rows := source[low:high]):
+                if len(inside := source[low:high]):
                     target = buffer.part((origin + low * step - start) * row_bytes)
-                    self._placements.append(_Placement(rows, format, columns, target, step, codebook))
+                    self._placements.append(_Placement(inside, format, columns, target, step, codebook))
         return parts
 
 

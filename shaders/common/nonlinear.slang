@@ -1,0 +1,41 @@
+// Activation functions. None of them overflows: drivers' own tanh gives NaN for large arguments.
+module nonlinear;
+
+public float sigmoid(float x) { return 1 / (1 + exp(x < -80 ? 80 : -x)); }
+public float silu(float x) { return x * sigmoid(x); }
+
+/// Below -4 the logarithm would be of nearly 1, where GPUs compute it coarsely.
+public float softplus(float x)
+{
+    let small = exp(-abs(x));
+    return max(x, 0) + (abs(x) > 4 ? small * (1 - small * (0.5 - small / 3)) : log(1 + small));
+}
+
+public interface IActivation
+{
+    static float gated(float gate, float value);
+}
+
+public struct Silu : IActivation
+{
+    public static float gated(float gate, float value) { return silu(gate) * value; }
+}
+
+/// The tanh approximation.
+public struct Gelu : IActivation
+{
+    public static float gated(float gate, float value)
+    {
+        return gate * sigmoid(1.5957691216 * gate * (1 + 0.044715 * gate * gate)) * value;
+    }
+}
+
+/// gpt-oss's. Comparisons keep a NaN, which `min` need not.
+public struct ClampedSilu : IActivation
+{
+    public static float gated(float gate, float value)
+    {
+        let limited = gate > 7 ? 7 : gate;
+        return limited * sigmoid(1.702 * limited) * ((abs(value) > 7 ? 7 * sign(value) : value) + 1);
+    }
+}

@@ -1,0 +1,38 @@
+// Before attention over many tokens: prepares their queries, and puts their keys and values into the cache.
+// The first workgroups of a token have its query heads, and the others its KV heads.
+import common.attention;
+
+extern struct Kv : IKvFormat;
+
+[vk::push_constant] Attention<Kv> arguments;
+
+static const uint TEAMS = THREADS / LANES;
+static const uint QUERY_WORKGROUPS = (HEADS + TEAMS - 1) / TEAMS;
+
+[numthreads(THREADS, 1, 1)]
+void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
+{
+    let thread = threadIndex(localIndex);
+    let token = workgroup.y;
+    let batch = *arguments.batch;
+    if (token >= batch.count)
+        return;
+
+    if (workgroup.x < QUERY_WORKGROUPS)
+    {
+        let head = workgroup.x * TEAMS + thread / LANES;
+        let query = arguments.projections.query(token, batch.start + token, min(head, HEADS - 1), thread);
+        [ForceUnroll]
+        for (uint i = 0; i < PIECES; i++)
+        {
+            if (head < HEADS && hasPiece(i, thread))
+                query.pieces[i].store(arguments.queries + (token * HEADS + head) * DIMS + 8 * octetOf(i, thread));
+        }
+    }
+    else if (KEYS_AT > 0)
+    {
+        let head = (workgroup.x - QUERY_WORKGROUPS) * TEAMS + thread / LANES;
+        Kv keys[PIECES], values[PIECES];
+        arguments.append(token, batch.start + token, min(head, KV_HEADS - 1), head < KV_HEADS, thread, keys, values);
+    }
+}

@@ -1,0 +1,72 @@
+"""What every architecture is: embeddings, layers that add to a residual stream, and an output matrix."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from vkinfer.arch.source import Source, require
+from vkinfer.ops import epilogues
+from vkinfer.ops.embed import embed, wanted_rows
+from vkinfer.ops.epilogues import Epilogue
+from vkinfer.ops.linear import linear
+from vkinfer.ops.norm import Norm, normalize
+from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.weights import Use
+
+Block = Callable[[Step, Rows, Epilogue], None]
+"""Reads the residual stream, and hands its result to the epilogue."""
+Sublayer = Callable[[Step, Rows], None]
+"""Changes the residual stream in place."""
+
+
+@dataclass(frozen=True)
+class Residual:
+    """x = x + block(x), or with a norm, x = (x + norm(block(x))) * scale."""
+
+    block: Block
+    norm: Norm | None = None
+    scale: float = 1
+
+    @staticmethod
+    def branch(step: Step, x: Rows) -> Rows:
+        return step.rows("branch", x.count, x.columns)
+
+    def __call__(self, step: Step, x: Rows) -> None:
+        if self.norm is None:
+            self.block(step, x, epilogues.accumulate(x))
+        else:
+            branch = self.branch(step, x)
+            self.block(step, x, epilogues.store(branch))
+            normalize(step, branch, self.norm, x, add=True, scale=self.scale)
+
+
+class Decoder:
+    """Of a layer's sublayers, only the first looks at other tokens. `before` follows the embedding lookup."""
+
+    def __init__(
+        self, source: Source, layers: Sequence[Sequence[Sublayer]], scale: float = 1, before: Sequence[Sublayer] = ()
+    ) -> None:
+        self.layers, self.scale, self.before = layers, scale, before
+        self.vocabulary, self.states = source.vocabulary, source.states
+        tied, shape = "output.weight" not in source, (source.vocabulary, source.width)
+        self.token_embd = source.matrix("token_embd", *shape, use=Use.MATRIX if tied else Use.LOOKUP)
+        self.output = self.token_embd if tied else source.matrix("output", *shape)
+        self.output_norm = source.norm("output_norm")
+        self.output_bias = source.bias(source.vocabulary, "output")
+        self.softcap = source.number("final_logit_softcapping", 0)
+        require(0 <= self.softcap < 1e30, f"its logits are capped at {self.softcap}")
+
+    def forward(self, step: Step) -> Rows:
+        """Add a pass over the step's batch, and return its logits. This one function serves prefill and decode."""
+        x = embed(step, self.token_embd, self.scale)  # [tokens, width]
+        for sublayer in self.before:
+            sublayer(step, x)
+        for layer in self.layers:
+            layer[0](step, x)
+            if layer is self.layers[-1]:
+                x = wanted_rows(step, x)
+            for sublayer in layer[1:]:
+                sublayer(step, x)
+        logits = step.rows("logits", x.count, self.vocabulary)
+        into = epilogues.softcap(logits, self.softcap) if self.softcap else epilogues.store(logits)
+        linear(step, "output", x, self.output, into.after_bias(self.output_bias), self.output_norm)
+        return logits

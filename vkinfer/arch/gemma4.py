@@ -1,0 +1,102 @@
+"""Gemma 4: sliding and global layers with heads of two sizes.
+
+The small models share KV caches between layers, and give each layer an embedding of its own. The large ones reuse
+keys as values, and one has experts beside its MLP.
+"""
+
+from dataclasses import replace
+
+from vkinfer.arch.attention import SelfAttention, read_heads, windowed
+from vkinfer.arch.decoder import Block, Decoder, Residual
+from vkinfer.arch.feed_forward import GatedMlp, Mixture
+from vkinfer.arch.rope import read_rope, read_window_rope
+from vkinfer.arch.source import Source, require
+from vkinfer.ops import epilogues
+from vkinfer.ops.embed import embed, wanted_rows
+from vkinfer.ops.epilogues import Activation, Epilogue
+from vkinfer.ops.heads import Preparation, Rope
+from vkinfer.ops.kv_cache import KvCache
+from vkinfer.ops.linear import linear
+from vkinfer.ops.norm import normalize
+from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.weights import Use
+
+
+def build(source: Source) -> Decoder:
+    own_caches = len(source.blocks) - source.count("attention.shared_kv_layers")
+    embeddings = LayerEmbeddings(source) if source.count("embedding_length_per_layer_input") else None
+    caches: dict[bool, KvCache] = {}  # the latest of each kind of layer
+    ropes: dict[bool, Rope] = {}
+    layers = []
+    for index, slides in enumerate(source.in_pattern("attention.sliding_window_pattern", 6)):
+        block, shares = source.blocks[index], index >= own_caches
+        heads = windowed(source, read_heads(source, block, "_swa")) if slides else read_heads(source, block)
+        if slides not in ropes:
+            ropes[slides] = (read_window_rope if slides else read_rope)(source, heads.size)
+        require(not shares or slides in caches, f"{block} has no cache to share")
+        require(f"{block}.attn_q_norm.weight" in source, f"{block} has no norm for its queries")
+        keys_are_values = f"{block}.attn_v.weight" not in source and f"{block}.attn_qkv.weight" not in source
+        preparation = Preparation(ropes[slides], normalize_values=True, keys_are_values=keys_are_values and not shares)
+        attention = SelfAttention(source, block, heads, preparation, 1.0, caches[slides] if shares else None)
+        caches[slides] = attention.cache
+
+        mlp = GatedMlp(source, block, source.norm(f"{block}.ffn_norm"), Activation.GELU)
+        layer = [Residual(attention, source.norm(f"{block}.post_attention_norm"))]
+        layer.append(Residual(_beside_experts(source, block, mlp), source.norm(f"{block}.post_ffw_norm")))
+        if embeddings:
+            layer.append(Residual(embeddings.block(source, index), source.norm(f"{block}.post_norm")))
+        if f"{block}.layer_output_scale.weight" in source:
+            layer[-1] = replace(layer[-1], scale=source.floats(f"{block}.layer_output_scale.weight", 1).item())
+        layers.append(layer)
+    return Decoder(source, layers, scale=source.width**0.5, before=[embeddings] if embeddings else [])
+
+
+def _beside_experts(source: Source, block: str, mlp: Block) -> Block:
+    """norm(mlp(x)) + norm(experts(x)), where there are experts. It leaves that where `Residual` looks for it."""
+    if f"{block}.ffn_gate_inp.weight" not in source:
+        return mlp
+    experts = Mixture(source, block, source.norm(f"{block}.pre_ffw_norm_2"), Activation.GELU)
+    norms = [source.norm(f"{block}.post_ffw_norm_{number}") for number in (1, 2)]
+
+    def both(step: Step, x: Rows, into: Epilogue) -> None:
+        total, part = Residual.branch(step, x), step.rows("part of the branch", x.count, x.columns)
+        mlp(step, x, epilogues.store(part))
+        normalize(step, part, norms[0], total)
+        experts(step, x, epilogues.store(part))
+        normalize(step, part, norms[1], total, add=True)
+
+    return both
+
+
+class LayerEmbeddings:
+    """For each token and layer, a short vector: part looked up, and part projected from the token's embedding."""
+
+    def __init__(self, source: Source) -> None:
+        self.size, self.layers = source.size("embedding_length_per_layer_input"), len(source.blocks)
+        require(self.size % 2 == 0, f"its embeddings for each layer have an odd size, {self.size}")
+        self.table = source.matrix("per_layer_token_embd", source.vocabulary, self.layers * self.size, Use.LOOKUP)
+        self.projection = source.matrix("per_layer_model_proj", self.layers * self.size, source.width)
+        norm = source.norm("per_layer_proj_norm", self.size)
+        self.norm = replace(norm, epsilon=norm.epsilon * source.width)  # as if its input were divided by sqrt(width)
+
+    def __call__(self, step: Step, x: Rows) -> None:
+        vectors = embed(step, self.table, self.size**0.5, "layer embeddings")
+        projected = step.rows("projected embeddings", x.count, vectors.columns)
+        linear(step, "layer embeddings", x, self.projection, epilogues.store(projected))
+        normalize(step, projected, self.norm, vectors, add=True, scale=0.5**0.5, segments=self.layers)
+
+    def block(self, source: Source, index: int) -> Block:
+        """proj(gelu(gate(x)) * the layer's vector)"""
+        gate = source.matrix(f"blk.{index}.inp_gate", self.size, source.width)
+        projection = source.matrix(f"blk.{index}.proj", source.width, self.size)
+
+        def mix_in(step: Step, x: Rows, into: Epilogue) -> None:
+            vectors = step.rows("layer embeddings", step.count, self.table.columns)
+            if x.count < step.count:
+                vectors = wanted_rows(step, vectors, "last layer embeddings")
+            values = replace(vectors, buffer=vectors.buffer.part(4 * index * self.size))
+            hidden = step.rows("hidden", x.count, self.size)
+            linear(step, "embedding gate", x, gate, epilogues.gated(hidden, Activation.GELU, values))
+            linear(step, "embedding projection", hidden, projection, into)
+
+        return mix_in

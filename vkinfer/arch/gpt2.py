@@ -1,0 +1,37 @@
+"""GPT-2: learned positions, LayerNorm, and an MLP without a gate."""
+
+from vkinfer.arch.attention import SelfAttention, read_heads
+from vkinfer.arch.decoder import Decoder, Residual
+from vkinfer.arch.source import Source
+from vkinfer.ops import epilogues
+from vkinfer.ops.embed import add_positions
+from vkinfer.ops.epilogues import Activation, Epilogue
+from vkinfer.ops.heads import Preparation
+from vkinfer.ops.linear import linear
+from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.weights import Use
+
+
+def build(source: Source) -> Decoder:
+    heads = read_heads(source, "blk.0")
+    positions = source.matrix("position_embd", source.trained_context, source.width, Use.LOOKUP)
+    source.longest_context = min(source.longest_context, source.trained_context)
+    layers = [
+        [Residual(SelfAttention(source, block, heads, Preparation())), Residual(Mlp(source, block))]
+        for block in source.blocks
+    ]
+    return Decoder(source, layers, before=[lambda step, x: add_positions(step, positions, x)])
+
+
+class Mlp:
+    def __init__(self, source: Source, block: str) -> None:
+        width, hidden = source.width, source.size("feed_forward_length", block=block)
+        self.norm = source.norm(f"{block}.ffn_norm")
+        self.up, self.up_bias = source.matrix(f"{block}.ffn_up", hidden, width), source.bias(hidden, f"{block}.ffn_up")
+        self.down = source.matrix(f"{block}.ffn_down", width, hidden)
+        self.down_bias = source.bias(width, f"{block}.ffn_down")
+
+    def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
+        hidden = step.rows("hidden", x.count, self.up.rows)
+        linear(step, "up", x, self.up, epilogues.activate(hidden, Activation.GELU).after_bias(self.up_bias), self.norm)
+        linear(step, "down", hidden, self.down, into.after_bias(self.down_bias))

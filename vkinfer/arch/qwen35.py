@@ -1,0 +1,60 @@
+"""Qwen3.5 and later: three gated delta nets to each layer of gated attention, with an MLP or with experts."""
+
+import numpy as np
+
+from vkinfer.arch.attention import SelfAttention, read_heads
+from vkinfer.arch.decoder import Block, Decoder, Residual
+from vkinfer.arch.feed_forward import feed_forward
+from vkinfer.arch.rope import read_rope
+from vkinfer.arch.source import Source, require
+from vkinfer.ops import epilogues
+from vkinfer.ops.delta_net import DeltaShape, DeltaState, delta_net
+from vkinfer.ops.epilogues import Epilogue
+from vkinfer.ops.heads import Preparation
+from vkinfer.ops.linear import linear
+from vkinfer.ops.step import Rows, Step
+
+LARGEST_STATE = 256
+
+
+def build(source: Source) -> Decoder:
+    """For text, the sections of its multimodal RoPE all have the same position, which makes it the usual one."""
+    layers, preparation = [], None
+    for block in source.blocks:
+        mixer: Block
+        if f"{block}.ssm_out.weight" in source:
+            mixer = DeltaNet(source, block)
+        else:
+            heads = read_heads(source, block)
+            preparation = preparation or Preparation(read_rope(source, heads.size), gated=True)
+            mixer = SelfAttention(source, block, heads, preparation)
+        layers.append([Residual(mixer), Residual(feed_forward(source, block, "post_attention_norm"))])
+    return Decoder(source, layers)
+
+
+class DeltaNet:
+    def __init__(self, source: Source, block: str) -> None:
+        key_heads, heads = source.size("ssm.group_count"), source.size("ssm.time_step_rank", largest=1024)
+        inner = source.size("ssm.inner_size", largest=heads * LARGEST_STATE)
+        require(inner % heads == heads % key_heads == 0, f"its {heads} value heads don't divide evenly")
+        key, taps = source.size("ssm.state_size", largest=LARGEST_STATE), source.size("ssm.conv_kernel", largest=8)
+        shape = DeltaShape(key_heads, heads, key, inner // heads, taps)
+
+        self.attn_norm = source.norm(f"{block}.attn_norm")
+        rows = {"attn_qkv": shape.channels, "attn_gate": inner, "ssm_beta": heads, "ssm_alpha": heads}
+        self.inputs = source.loader.stacked(
+            *(source.tensor(f"{block}.{n}.weight", rows[n], source.width) for n in rows)
+        )
+        self.taps = source.loader.array(source.floats(f"{block}.ssm_conv1d.weight", shape.channels, taps))
+        decays = [source.floats(f"{block}.{name}", heads) for name in ("ssm_a", "ssm_dt.bias")]
+        self.decays = source.loader.array(np.stack(decays, axis=1))
+        self.ssm_norm = source.norm(f"{block}.ssm_norm", shape.value)
+        self.ssm_out = source.matrix(f"{block}.ssm_out", source.width, inner)
+        self.state = DeltaState(source.loader.allocate, shape)
+        source.states.append(self.state)
+
+    def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
+        projections = step.rows("projections", x.count, self.inputs.rows)
+        linear(step, "delta input", x, self.inputs, epilogues.store(projections), self.attn_norm)
+        mixed = delta_net(step, projections, self.state, self.taps, self.decays, self.ssm_norm)
+        linear(step, "delta output", mixed, self.ssm_out, into)

@@ -1,0 +1,148 @@
+"""A mixture of experts: choosing them, and linear layers whose matrix depends on the choice.
+
+One token's experts are multiplied as one matrix, in one dispatch. Many tokens' choices are sorted by expert first.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from vkinfer.gpu.commands import Dispatch, Out
+from vkinfer.gpu.kernel import kernel
+from vkinfer.gpu.memory import Buffer
+from vkinfer.ops import epilogues
+from vkinfer.ops.arithmetic import divide_up, power_of_two_from
+from vkinfer.ops.epilogues import Epilogue
+from vkinfer.ops.matmul import Matmul
+from vkinfer.ops.matvec import Selection, matvec
+from vkinfer.ops.norm import Norm
+from vkinfer.ops.staging import Input, Order, operand_for
+from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.weights import Experts
+
+
+@dataclass(frozen=True)
+class _Grouping:
+    """What `group_choices.slang` writes."""
+
+    count: int
+    places: Buffer
+    choices: Buffer
+    tiles: Buffer
+
+
+@dataclass(frozen=True)
+class Routing:
+    """What `route.slang` writes."""
+
+    tokens: int
+    experts: int
+    used: int
+    chosen: Buffer
+    weights: Buffer
+    shared_weights: Buffer
+    _groupings: dict[int, _Grouping] = field(default_factory=dict)
+
+    @property
+    def choices(self) -> int:
+        return self.tokens * self.used
+
+    @property
+    def busy(self) -> int:
+        """The most experts that can have a token."""
+        return min(self.experts, self.choices)
+
+    def hidden(self, step: Step, columns: int) -> Rows:
+        """A row for each choice. One token's are also read as a single row, so their padding must be zeros."""
+        return step.rows(f"{columns} of each choice", self.choices, columns, zeroed=True)
+
+    def grouping(self, step: Step, tile: int) -> _Grouping:
+        if tile not in self._groupings:
+            count = (self.choices + self.busy * (tile - 1)) // tile
+            sizes = {"places": self.choices, "choices": count * tile, "tiles": 2 * count}
+            buffers = [step.workspace.scratch(f"{name} by {tile}", 4 * size) for name, size in sizes.items()]
+            constants = {"EXPERTS": self.experts, "USED": self.used, "TILE": tile, "TILES": count}
+            variant = kernel("group_choices", THREADS=_threads(step, self.choices), **constants)
+            step.add("group choices", Dispatch(variant, (1,), (step.batch, self.chosen, *map(Out, buffers))))
+            self._groupings[tile] = _Grouping(count, *buffers)
+        return self._groupings[tile]
+
+
+def route(step: Step, scores: Rows, experts: int, used: int, scales: Buffer | None = None) -> Routing:
+    """A score beyond the experts' is the gate of a shared expert."""
+    sizes = {"chosen": used, "choice weights": used, "shared weights": 1}
+    buffers = [step.workspace.scratch(name, 4 * scores.count * size) for name, size in sizes.items()]
+    variant = kernel(
+        "route",
+        THREADS=_threads(step, experts),
+        EXPERTS=experts,
+        USED=used,
+        STRIDE=scores.stride,
+        SCALED=scales is not None,
+        SHARED=scores.columns > experts,
+    )
+    chosen, weights, shared_weights = buffers
+    arguments = (step.batch, scores.buffer, scales or scores.buffer, Out(chosen), Out(weights), Out(shared_weights))
+    step.add("route", Dispatch(variant, (scores.count,), arguments))
+    return Routing(scores.count, experts, used, chosen, weights, shared_weights)
+
+
+def into_experts(
+    step: Step, name: str, x: Rows, experts: Experts, routing: Routing, epilogue: Epilogue, norm: Norm | None = None
+) -> None:
+    """Each token through each of its experts. The epilogue gets a row for each choice."""
+    if experts.biases:
+        slang_type = f"ExpertBiased<{epilogue.slang_type}, {experts.rows}>"
+        epilogue = Epilogue(slang_type, (experts.biases, routing.chosen, *epilogue.arguments))
+    input = Input(name, x, norm)
+    if routing.tokens > 1:
+        _by_expert(step, input, experts, routing, epilogue)
+    else:
+        _as_one_matrix(step, input, experts, routing, epilogue, f"Stacked<{experts.parameters}>")
+
+
+def out_of_experts(step: Step, name: str, hidden: Rows, experts: Experts, routing: Routing, epilogue: Epilogue) -> None:
+    """Each choice's row, already weighted, through its expert. The epilogue gets each token's sum."""
+    if experts.biases:
+        slang_type = f"MixtureBiased<{epilogue.slang_type}, {experts.rows}, {routing.used}>"
+        epilogue = Epilogue(slang_type, (experts.biases, routing.chosen, routing.weights, *epilogue.arguments))
+    if routing.tokens == 1:
+        joined = Input(name, Rows(hidden.buffer, 1, routing.used * hidden.stride), None)
+        _as_one_matrix(step, joined, experts, routing, epilogue, f"Joined<{experts.parameters}, {experts.columns}>")
+        return
+    results, threads = step.rows("expert results", routing.choices, experts.rows), step.threads(128)
+    _by_expert(step, Input(name, hidden, None), experts, routing, epilogues.store(results))
+    variant = kernel(
+        "sum_choices", THREADS=threads, Epilogue=epilogue.slang_type, USED=routing.used, WIDTH=experts.rows
+    )
+    groups = (divide_up(experts.rows, 2 * threads), routing.tokens)
+    dispatch = Dispatch(variant, groups, (step.batch, results.buffer, *epilogue.arguments))
+    step.add("sum choices", dispatch, bytes=results.buffer.size)
+
+
+def _as_one_matrix(
+    step: Step, input: Input, experts: Experts, routing: Routing, epilogue: Epilogue, slang_type: str
+) -> None:
+    rows = experts.rows * (routing.used if slang_type.startswith("Stacked") else 1)
+    selection = Selection(experts.format, rows, experts.bytes_each, slang_type, (experts.address, routing.chosen))
+    _add(step, input, experts, routing, *matvec(step, input, [selection], epilogue))
+
+
+def _by_expert(step: Step, input: Input, experts: Experts, routing: Routing, epilogue: Epilogue) -> None:
+    operand = operand_for([experts.format], step.workspace.capabilities)
+    each = max(32, power_of_two_from(divide_up(3 * routing.choices, 2 * routing.experts)))  # with room for a busier one
+    problem = Matmul((experts.format,), operand, experts.rows, experts.columns, each, routing.busy)
+    tile = step.tile(input.layer, problem)
+    grouping = routing.grouping(step, tile.tokens)
+    order = Order(grouping.places, routing.used, routing.choices // input.rows.count, grouping.count * tile.tokens)
+    plan = tile.plan(step, replace(input, order=order), problem)
+    tiling = f"ByExpert<{experts.parameters}>", (experts.address, grouping.tiles, grouping.choices)
+    _add(step, input, experts, routing, plan.dispatch(experts.format, experts.rows, grouping.count, *tiling, epilogue))
+
+
+def _add(step: Step, input: Input, experts: Experts, routing: Routing, *dispatches: Dispatch) -> None:
+    flops = 2 * routing.choices * experts.rows * experts.columns
+    step.add(f"{input.layer} {experts.format.name}", *dispatches, bytes=routing.busy * experts.bytes_each, flops=flops)
+
+
+def _threads(step: Step, items: int) -> int:
+    capabilities = step.workspace.capabilities
+    return 64 if capabilities.cpu else min(max(power_of_two_from(items), 64), capabilities.max_threads)
