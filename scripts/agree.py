@@ -3,8 +3,9 @@
 
     agree.py [SHAPE:RECIPE | FILE.gguf ...] [--cpu]
 
-Each figure is the largest |ours - theirs| / |theirs| of any position, over logits less their mean. With --cpu, it is
-also given for llama.cpp's own CPU backend, which shows how far rounding alone moves them. Needs `llama-perplexity`.
+The figures are the median and the largest |ours - theirs| / |theirs| of 63 positions, over logits less their mean. With
+--cpu, they are also given for llama.cpp's own CPU backend, which shows how far rounding alone moves logits.
+Needs `llama-perplexity`.
 """
 
 import argparse
@@ -34,10 +35,10 @@ def peer_logits(path: str, *flags: str) -> tuple[list[int], NDArray[np.float32]]
     return tokens.tolist(), rows[:, 2:].copy().view(np.uint16)[:, :vocabulary] * scales
 
 
-def difference(logits: NDArray[np.float32], reference: NDArray[np.float32]) -> float:
+def differences(logits: NDArray[np.float32], reference: NDArray[np.float32]) -> NDArray[np.float32]:
     clipped = [np.maximum(rows, rows.max(axis=1, keepdims=True) - 16) for rows in (logits, reference)]
     ours, theirs = (rows - rows.mean(axis=1, keepdims=True) for rows in clipped)
-    return float((np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max())
+    return np.asarray(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
 
 
 def main() -> None:
@@ -46,15 +47,15 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true")
     args = parser.parse_args()
 
-    print(f"{'model':28} {'prefill':>8} {'decode':>8} {'their CPU':>10}")
+    print(f"{'model':28} {'prefill':>13} {'decode':>13} {'their CPU':>13}")
     for name in args.models:
         path = model_file(name)
         tokens, reference = peer_logits(path, "-fa", "1")
         with vkinfer.load(path, ctx=TOKENS) as model:
             ours = [model.logits(tokens, chunk)[TOKENS // 2 : -1] for chunk in (None, 1)]
-        prefill, decode = (difference(logits, reference) for logits in ours)
-        cpu = difference(peer_logits(path, "--device", "none")[1], reference) if args.cpu else float("nan")
-        print(f"{Path(name).name:28} {prefill:8.4f} {decode:8.4f} {cpu:10.4f}", flush=True)
+        others = [peer_logits(path, "--device", "none")[1]] if args.cpu else []
+        errors = [differences(logits, reference) for logits in ours + others]
+        print(f"{Path(name).name:28}", *(f"{np.median(each):.4f} {each.max():.4f}" for each in errors), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""The tiny Llama that the engine's tests share, and variations on it.
+"""The tiny models that the engine's tests share, and variations on them.
 
-`llama.npz` holds 80 token ids, and the logits that transformers computes for them in float32.
+Each `.npz` holds 80 token ids, and the logits that transformers computes for them in float32.
 """
 
 from pathlib import Path
@@ -12,9 +12,14 @@ import vkinfer
 from tests.rig import best_device
 
 DATA = Path(__file__).parents[1] / "data"
-LLAMA = DATA / "llama.gguf"
-with np.load(DATA / "llama.npz") as _recorded:
-    TOKENS, LOGITS = _recorded["tokens"].tolist(), _recorded["logits"].astype(np.float64)
+
+
+def fixture(name):
+    with np.load(DATA / f"{name}.npz") as recorded:
+        return DATA / f"{name}.gguf", recorded["tokens"].tolist(), recorded["logits"].astype(np.float64)
+
+
+LLAMA, TOKENS, LOGITS = fixture("llama")
 
 CONTEXT = 96
 TOLERANCE = 1e-2
@@ -30,17 +35,18 @@ def ids(pieces):
     return [piece.token for piece in pieces]
 
 
-def llama_tensors():
-    return {tensor.name: np.array(tensor.data) for tensor in GGUFReader(LLAMA).tensors}
+def llama_tensors(original=LLAMA):
+    return {tensor.name: np.array(tensor.data) for tensor in GGUFReader(original).tensors}
 
 
-def write_variation(path, tensors=None, metadata=None):
-    """The tiny Llama with these arrays added or replaced, and with other values for these of its keys."""
-    writer = GGUFWriter(path, "llama")
-    for key, field in GGUFReader(LLAMA).fields.items():
+def write_variation(path, tensors=None, metadata=None, original=LLAMA):
+    """The model with these arrays added or replaced, and with other values for these of its keys."""
+    fields = GGUFReader(original).fields
+    writer = GGUFWriter(path, fields["general.architecture"].contents())
+    for key, field in fields.items():
         if not key.startswith(("GGUF.", "general.")):
             writer.add_key_value(key, (metadata or {}).get(key, field.contents()), *field.types)
-    for name, values in (llama_tensors() | (tensors or {})).items():
+    for name, values in (llama_tensors(original) | (tensors or {})).items():
         writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

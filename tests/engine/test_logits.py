@@ -36,7 +36,7 @@ def test_logits_agree_with_transformers(model):
     ("variable", "value"),
     [*(("VKINFER_DISABLE", switch) for switch in SWITCHES), ("VKINFER_QUIRKS", "amd-windows-f16-shuffle")],
 )
-def test_logits_agree_on_every_fallback(variable, value, monkeypatch, small_tiles):
+def test_logits_agree_on_every_fallback(variable, value, monkeypatch):
     monkeypatch.setenv(variable, value)
     with load() as model:
         assert_agrees(model, LOGITS)
@@ -72,7 +72,7 @@ def with_a_gate_of_another_type():
 
 
 @pytest.mark.parametrize("changes", [with_biases, with_a_gate_of_another_type])
-def test_a_variation_agrees_with_numpy(changes, tmp_path, small_tiles):
+def test_a_variation_agrees_with_numpy(changes, tmp_path):
     path = write_variation(tmp_path / "model.gguf", changes())
     expected = Reference(path).logits(TOKENS)
     assert error(expected, LOGITS) > 10 * TOLERANCE
@@ -88,7 +88,7 @@ def test_a_prompt_longer_than_a_batch_agrees_with_numpy():
         assert ids(model.generate(tokens, temperature=0)) == [expected[-1].argmax()]
 
 
-def test_a_quantized_model_agrees_with_numpy(tmp_path, small_tiles):
+def test_a_quantized_model_agrees_with_numpy(tmp_path):
     path = tmp_path / "tiny.gguf"
     subprocess.run([sys.executable, SYNTH, "tiny", "q4_k_m", path], check=True)
     expected = Reference(path).logits(TOKENS)

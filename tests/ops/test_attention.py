@@ -3,19 +3,21 @@
 import numpy as np
 import pytest
 
-from tests.rig import error, open_rig, random_tensor, read
+from tests.rig import error, open_rig, read
 from vkinfer.ops.attention import FragmentTile, ScalarTile, attend
 from vkinfer.ops.formats import KV_FORMATS
 from vkinfer.ops.fragments import pair_order
-from vkinfer.ops.kv_cache import Heads, KvCache, project, turns, write_cache
+from vkinfer.ops.heads import Preparation, Rope
+from vkinfer.ops.kv_cache import Heads, KvCache
+from vkinfer.ops.norm import Norm
 
 FLOATS, HALVES = 1e-5, 2e-3
 ROUNDING = {"f16": 5e-4, "bf16": 4e-3, "q8_0": 1e-2, "q4_0": 0.15}  # of a vector: 11 and 8 bits, 255 and 15 steps
 
 
-def cached(cache, buffer, length):
+def cached(cache, buffer, positions):
     """The cache's contents as [position, head, size], decoded from the layout that `kv.slang` describes."""
-    rows = buffer.view().reshape(cache.heads.kv_count, cache.capacity, -1)[:, :length].copy()
+    rows = buffer.view().reshape(cache.heads.kv_count, cache.capacity, -1)[:, positions % cache.capacity].copy()
     bits, dims = cache.format.bits, cache.dims
     if cache.format.narrow_float == "Half":
         values = rows.view(np.float16)
@@ -31,37 +33,42 @@ def cached(cache, buffer, length):
     return values[..., : cache.heads.size].astype(np.float64).transpose(1, 0, 2)
 
 
-def padded(values, dims):
-    return np.pad(values, [(0, 0), (0, 0), (0, dims - values.shape[-1])]).astype(np.float32)
-
-
-def reference(queries, keys, values, start, window):
+def reference(queries, keys, values, back, window, sinks=-np.inf):
+    """`back` is how far each key is behind each query."""
     keys, values = (np.repeat(array, queries.shape[1] // array.shape[1], axis=1) for array in (keys, values))
-    scores = np.einsum("thd,khd->htk", queries, keys) / np.sqrt(queries.shape[-1])
-    back = start + np.arange(len(queries))[:, None] - np.arange(len(keys))
-    scores = np.where((back >= 0) & (back < (window or np.inf)), scores, -np.inf)
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return np.einsum("htk,khd->thd", weights / weights.sum(axis=-1, keepdims=True), values).reshape(len(queries), -1)
+    scores = np.einsum("thd,khd->thk", queries, keys) / np.sqrt(queries.shape[-1])
+    weights = np.exp(np.where((back >= 0) & (back < (window or np.inf)), scores.swapaxes(0, 1), -np.inf)).swapaxes(0, 1)
+    return np.einsum("thk,khd->thd", weights, values) / (weights.sum(axis=-1) + np.exp(sinks))[..., None]
+
+
+def fill(rig, cache, projections, start=0, preparation=None):
+    step = rig.step(len(projections) + 1, len(projections), start)
+    attend(step, rig.rows(projections, step.count), preparation or Preparation(), cache, 1.0)
+    rig.run(step.stages[:1])
 
 
 def check(rig, heads, kv_type, batches, tolerance, count=None, length=150):
-    """Fills a cache, and attends for each (start, tokens). The cache's spare positions hold NaN."""
+    """Attends for each (start, tokens). From `start` on, the cache holds NaN beforehand."""
     rng = np.random.default_rng(0)
-    cache = KvCache.allocate(rig.workspace, heads, KV_FORMATS[kv_type], length + 3)
-    both = rng.normal(size=(length, 2 * heads.kv_count, heads.size))
-    step = rig.step(length + 1, length)
-    write_cache(step, rig.put(padded(np.concatenate([both, both[:1]]), cache.dims)), cache)
-    rig.run(step.stages)
-    keys, values = cached(cache, cache.keys, length), cached(cache, cache.values, length)
-    assert error(np.concatenate([keys, values], axis=1), both) < ROUNDING[kv_type]
-
+    all_heads = rng.normal(size=(length, heads.count + 2 * heads.kv_count, heads.size)).astype(np.float32)
+    all_heads[:, : heads.count] *= 2
+    projections = all_heads.reshape(length, -1)
     for start, tokens in batches:
-        queries = rng.normal(size=(count or tokens, heads.count, heads.size)) * 2
+        cache = KvCache(rig.allocate, heads, KV_FORMATS[kv_type], length + 3)
+        for first in range(0, start, 500):
+            fill(rig, cache, projections[first : min(first + 500, start)], first)
+        end = start + tokens
         step = rig.step(count or tokens, tokens, start, depth=10_000)
-        output = attend(step, rig.put(padded(queries, cache.dims)), cache, heads.size**-0.5)
+        output = attend(step, rig.rows(projections[start:end], step.count), Preparation(), cache, heads.size**-0.5)
         output.buffer.view()[:] = 0xFF
         rig.run(step.stages)
-        assert error(read(output)[:tokens], reference(queries[:tokens], keys, values, start, heads.window)) < tolerance
+
+        held = np.arange(max(0, end - cache.capacity), end)
+        keys, values = cached(cache, cache.keys, held), cached(cache, cache.values, held)
+        assert error(np.concatenate([keys, values], axis=1), all_heads[held, heads.count :]) < ROUNDING[kv_type]
+        back = np.arange(start, end)[:, None] - held
+        expected = reference(all_heads[start:end, : heads.count], keys, values, back, heads.window)
+        assert error(read(output)[:tokens], expected.reshape(tokens, -1)) < tolerance
         assert np.isnan(read(output)[tokens:]).all(), "rows past the batch were written"
 
 
@@ -76,7 +83,7 @@ def test_every_kv_format(kv_type):
         check(rig, Heads(6, 2, 64), kv_type, DECODE, FLOATS)
 
 
-@pytest.mark.parametrize("size", [32, 80, 100, 128, 256, 512])
+@pytest.mark.parametrize("size", [80, 100, 128, 256, 512])
 @pytest.mark.parametrize(("batches", "count"), [(DECODE, 1), (PREFILL, 20)], ids=["decode", "prefill"])
 def test_head_sizes_with_the_default_tiles(size, batches, count):
     with open_rig() as rig:
@@ -99,9 +106,17 @@ def test_scalar_tiles(heads, tile, batches, count, disabled):
         check(rig, heads, "q8_0" if disabled else "f16", batches, FLOATS, count)
 
 
+@pytest.mark.parametrize(
+    ("batches", "count"), [([(548, 1), (1200, 1)], 1), ([(540, 20)], 20)], ids=["decode", "prefill"]
+)
+def test_a_window_wraps_around_its_ring(batches, count):
+    with open_rig() as rig:
+        check(rig, Heads(2, 1, 32, window=37), "f16", batches, FLOATS, count, length=1300)
+
+
 def test_a_long_context_is_split():
     with open_rig() as rig:
-        check(rig, Heads(4, 1, 64), "f16", [(4999, 1), (700, 1), (4999, 1)], FLOATS, length=5000)
+        check(rig, Heads(4, 1, 64), "f16", [(4999, 1), (700, 1)], FLOATS, length=5000)
 
 
 @pytest.mark.parametrize(
@@ -124,28 +139,43 @@ def test_in_registers_with_the_default_tiles(size, kv_type):
         check(rig, Heads(8, 2, size), kv_type, [(0, 150), (300, 200), (499, 1)], HALVES, 200, length=500)
 
 
-@pytest.mark.parametrize(("kv_type", "tokens"), [("f16", 1), ("bf16", 5), ("q8_0", 5)])
-def test_projection_rotates_far_positions_precisely(kv_type, tokens):
-    heads, start = Heads(2, 1, 24), 100_000
-    tensor, weights = random_tensor("F32", 4 * 24, 64)
-    x = np.random.default_rng(0).normal(size=(tokens, 64)).astype(np.float32)
-    frequencies = 10000.0 ** -(np.arange(8) / 8)  # only 16 of the 24 dimensions turn
-    with open_rig(disabled=["coopmat"]) as rig:
-        cache = KvCache.allocate(rig.workspace, heads, KV_FORMATS[kv_type], start + tokens)
-        count = 32 if tokens > 1 else 1
-        step, rope = rig.step(count, tokens, start), rig.loader.array(turns(frequencies, 24))
-        queries = project(step, rig.rows(x, count), None, rig.loader.stacked(tensor), None, rope, cache)
-        rig.run(step.stages)
-        queries = queries.view(np.float32).reshape(count, 2, -1)[:tokens].copy()
-        keys, values = (cached(cache, buffer, start + tokens)[start:] for buffer in (cache.keys, cache.values))
+def normalized(heads, weights=1):
+    return heads / np.sqrt((heads**2).mean(axis=-1, keepdims=True) + 0.1) * weights
 
-    plain = (x @ weights.T).reshape(tokens, 4, 24)
-    angles = (start + np.arange(tokens))[:, None, None] * np.pad(frequencies, (0, 4))
-    rotated = (plain.view(complex) * np.exp(1j * angles)).view(float)
-    assert error(queries[..., :24], rotated[:, :2]) < 5e-4  # Vulkan promises 2^-11 for sine and cosine
-    assert not queries[..., 24:].any()
-    assert error(keys, rotated[:, 2:3]) < ROUNDING[kv_type]
-    assert error(values, plain[:, 3:]) < ROUNDING[kv_type]
+
+@pytest.mark.parametrize(
+    ("size", "rotary", "kv_type", "tokens", "needs"),
+    [(24, 16, "f16", 1, None), (44, 30, "q8_0", 1, None), (44, 30, "bf16", 5, None), (24, 16, "f16", 5, "fragments")],
+)
+def test_norms_gates_sinks_and_rope_at_far_positions(size, rotary, kv_type, tokens, needs):
+    rng, heads, start, half = np.random.default_rng(0), Heads(3, 1, size, window=30), 100_000, rotary // 2
+    raw = rng.normal(size=(40 + tokens, 7, size))  # three queries, each with its gates, and a key that is the value too
+    positions = np.arange(start - 40, start + tokens)
+    frequencies, sinks, gains = 1e4 ** -(np.arange(half) / half), rng.normal(2, 1, 3), rng.uniform(0.5, 1.5, (2, size))
+
+    def placed(heads, weights):
+        """With each pair side by side, as the cache has it."""
+        heads = normalized(heads, weights)
+        turns = 1.2 * np.exp(1j * positions[:, None, None] * frequencies)
+        pairs = (heads[..., :half] + 1j * heads[..., half:rotary]) * turns
+        return np.concatenate([np.ascontiguousarray(pairs).view(float), heads[..., rotary:]], axis=-1)
+
+    with open_rig(needs=needs) as rig:
+        rig.force(FragmentTile(2, 16) if needs else None)
+        norms = [Norm(rig.put(weights.astype(np.float32)), 0.1) for weights in gains]
+        rope = Rope.load(rig.loader, frequencies, size, split_pairs=True, gain=1.2)
+        preparation = Preparation(rope, *norms, normalize_values=True, gated=True, keys_are_values=True)
+        cache = KvCache(rig.allocate, heads, KV_FORMATS[kv_type], start + tokens)
+        fill(rig, cache, raw[:40].reshape(40, -1), start - 40, preparation)
+        step, scores = rig.step(tokens, start=start), rig.put((sinks * np.log2(np.e)).astype(np.float32))
+        output = attend(step, rig.rows(raw[40:].reshape(tokens, -1)), preparation, cache, size**-0.5, scores)
+        rig.run(step.stages)
+        ours, keys, values = read(output), cached(cache, cache.keys, positions), cached(cache, cache.values, positions)
+
+    assert error(keys, placed(raw[:, 6:], gains[1])) < ROUNDING[kv_type] + 5e-4  # Vulkan promises 2^-11 for a sine
+    assert error(values, normalized(raw[:, 6:])) < ROUNDING[kv_type]
+    mixed = reference(placed(raw[:, :6:2], gains[0])[40:], keys, values, positions[40:, None] - positions, 30, sinks)
+    assert error(ours, (mixed / (1 + np.exp(-raw[40:, 1:6:2]))).reshape(tokens, -1)) < HALVES
 
 
 def test_the_probe_recognises_only_orders_that_fit():

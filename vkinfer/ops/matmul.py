@@ -10,6 +10,7 @@ from vkinfer.ops.arithmetic import divide_up
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.formats import Format
 from vkinfer.ops.fragments import BFLOAT, HALF, WARP
+from vkinfer.ops.matvec import SMALL_MATRIX
 from vkinfer.ops.staging import INT8, Input, Operand, operand_for
 from vkinfer.ops.step import Step
 from vkinfer.ops.weights import Matrix
@@ -142,6 +143,8 @@ class Matmul:
         if capabilities.cpu:
             if capabilities.coopmat:
                 return CoopmatTile(4 * capabilities.coopmat.m, 2 * capabilities.coopmat.n, 1)
+            if self.rows * self.columns <= SMALL_MATRIX:
+                return PortableTile(2 * max(8, capabilities.subgroup_size), 4, 1, 4, 1)
             return PortableTile(8 * capabilities.subgroup_size if capabilities.subgroup_size > 8 else 64, 16, 4, 16, 1)
         if capabilities.coopmat:
             return CoopmatTile(128, min(self.tokens, 64), 4)

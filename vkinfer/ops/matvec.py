@@ -8,11 +8,13 @@ from vkinfer.gpu.commands import Argument, Dispatch
 from vkinfer.gpu.kernel import kernel
 from vkinfer.ops.arithmetic import divide_up, power_of_two_from
 from vkinfer.ops.epilogues import Epilogue
-from vkinfer.ops.formats import Format
+from vkinfer.ops.formats import GROUP, Format
 from vkinfer.ops.staging import Input, operand_for
 from vkinfer.ops.step import Step
 from vkinfer.ops.workspace import Workspace
 
+SMALL_MATRIX = 1 << 18
+"""On a CPU, a large tile would take longer to compile than it could save on this many weights."""
 _CPU_LOOP_BUDGET = 4096  # lavapipe silently ends a thread's loops after 65,535 iterations in all
 
 
@@ -52,7 +54,8 @@ class Matvec:
             # A CPU's "threads" are vector lanes, and load one by one: each takes whole rows, which share the input.
             threads = max(8, capabilities.subgroup_size)
             rounds = divide_up(self.rows * self.groups, threads * 8 * capabilities.cores)
-            return MatvecTile(threads, 1, 4, 1, divide_up(rounds, _CPU_LOOP_BUDGET), fused=False)
+            pairs = 1 if self.rows * self.groups * GROUP <= SMALL_MATRIX else 4
+            return MatvecTile(threads, 1, pairs, 1, divide_up(rounds, _CPU_LOOP_BUDGET), fused=False)
         threads, sets = min(512, capabilities.max_threads), divide_up(self.rows, 2)
         resident = capabilities.cores * threads
         team = 64 if 64 * sets <= resident and self.groups >= 128 else min(32, power_of_two_from(self.groups))

@@ -1,0 +1,88 @@
+"""Routing, and experts through every kernel that multiplies, against NumPy in float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.ops.test_linear import PATHS, silu
+from tests.rig import error, open_rig, random_tensor, read
+from vkinfer.ops import epilogues
+from vkinfer.ops.epilogues import Activation
+from vkinfer.ops.experts import into_experts, out_of_experts, route
+from vkinfer.ops.weights import WeightLoader
+
+
+def choose(scores, used):
+    chosen = np.argsort(-scores, axis=1, kind="stable")[:, :used]
+    weights = np.exp(np.take_along_axis(scores, chosen, axis=1).astype(float))
+    return chosen, weights / weights.sum(axis=1, keepdims=True)
+
+
+@settings(max_examples=4, derandomize=True, deadline=None, database=None)
+@given(st.integers(8, 300), st.integers(1, 8))
+def test_the_best_are_chosen_and_ties_go_to_the_first(experts, used):
+    scores = np.random.default_rng(experts).integers(-20, 20, (9, experts)).astype(np.float32) / 4
+    with open_rig() as rig:
+        step = rig.step(9)
+        routing = route(step, rig.rows(scores), experts, used)
+        rig.run(step.stages)
+        chosen, weights = choose(scores, used)
+        assert (routing.chosen.view(np.uint32).reshape(9, used) == chosen).all()
+        assert error(routing.weights.view(np.float32).reshape(9, used), weights) < 1e-5
+
+
+def test_scores_that_are_nan_still_choose_real_experts():
+    scores = np.array([[np.nan] * 10, [-np.nan] * 10, [1, np.nan, -np.inf, *range(7)]], np.float32)
+    with open_rig() as rig:
+        step = rig.step(3)
+        routing = route(step, rig.rows(scores), 10, 3)
+        rig.run(step.stages)
+        assert all(len(set(row) & set(range(10))) == 3 for row in routing.chosen.view(np.uint32).reshape(3, 3).tolist())
+        assert np.isnan(routing.weights.view(np.float32)).all()
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "hidden", "per_buffer"),
+    [
+        ("matvec-float", "F16", 38, 5),
+        ("matvec-int8", "MXFP4", 96, 2),
+        ("portable-float", "F16", 38, 2),
+        ("coopmat", "Q8_0", 96, 5),
+        ("registers", "Q8_0", 96, 2),
+    ],
+)
+def test_a_gated_mixture_with_biases(path, name, hidden, per_buffer):
+    path, rng, experts, used, width = PATHS[path], np.random.default_rng(0), 5, 3, 64
+    x, scores = (rng.normal(size=(path.tokens, columns)).astype(np.float32) for columns in (width, experts))
+    scores[:, 0] += 9  # more tokens than a tile holds
+    scores[:, 3] -= 9  # and none
+    (gate, gates), (up, ups) = (random_tensor(name, experts * hidden, width, seed) for seed in (1, 2))
+    down, downs = random_tensor(name, experts * width, hidden, 3)
+    inner, outer = (rng.normal(0, 0.3, (experts, *shape)).astype(np.float32) for shape in ((hidden, 2), (width,)))
+    with open_rig(**path.rig) as rig:
+        rig.force(path.tile)
+        each = rig.loader.experts([[gate, up]], experts).bytes_each
+        rig.loader = WeightLoader(rig.allocate, per_buffer * each)
+        first = rig.loader.experts([[gate, up]], experts, rig.loader.array(inner))
+        second = rig.loader.experts([[replace(down, shape=(experts, width, hidden))]], experts, rig.loader.array(outer))
+        assert first.per_buffer == per_buffer % experts
+
+        count = 32 if path.tokens > 1 else 1
+        step, y = rig.step(count, path.tokens), rig.rows(x, count)
+        routing = route(step, rig.rows(scores, count), experts, used)
+        between = routing.hidden(step, hidden)
+        gated = epilogues.gated(between, Activation.SILU, weights=routing.weights)
+        into_experts(step, "in", rig.rows(x, count), first, routing, gated)
+        out_of_experts(step, "out", between, second, routing, epilogues.store(y))
+        rig.run(step.stages)
+        ours = read(y)
+
+    both = [(x @ matrix.T).reshape(-1, experts, hidden) + inner[..., i] for i, matrix in enumerate((gates, ups))]
+    results = np.einsum("teh,ewh->tew", silu(both[0]) * both[1], downs.reshape(experts, width, hidden)) + outer
+    chosen, weights = choose(scores, used)
+    expected = (np.take_along_axis(results, chosen[..., None], axis=1) * weights[..., None]).sum(axis=1)
+    assert error(ours[: path.tokens], expected) < 2 * path.tolerance  # two multiplications in a row
+    assert np.isnan(ours[path.tokens :]).all(), "rows past the batch were written"
