@@ -104,7 +104,36 @@ public struct Biased<Then : IEpilogue> : IEpilogue
     }
 }
 
-/// Adds an expert's bias first. Here a `token` is one of a real token's choices.
+/// Multiplies by a factor for each output first. NVFP4 files have one for each tensor.
+public struct Scaled<Then : IEpilogue> : IEpilogue
+{
+    float* scales;
+    Then then;
+
+    public override uint2 fetch(uint token, uint output) { return then.fetch(token, output); }
+
+    public void finish(uint token, uint output, float2 values, uint2 fetched)
+    {
+        then.finish(token, output, values * load2(scales + output), fetched);
+    }
+}
+
+/// The same with a pair of factors for each expert. Here a `token` is one of a real token's choices.
+public struct ExpertScaled<Then : IEpilogue> : IEpilogue
+{
+    float* scales;
+    uint* chosen;
+    Then then;
+
+    public override uint2 fetch(uint token, uint output) { return then.fetch(token, output); }
+
+    public void finish(uint token, uint output, float2 values, uint2 fetched)
+    {
+        then.finish(token, output, values * load2(scales + 2 * chosen[token]), fetched);
+    }
+}
+
+/// Adds an expert's bias first.
 public struct ExpertBiased<Then : IEpilogue, let ROWS : uint> : IEpilogue
 {
     float* biases;

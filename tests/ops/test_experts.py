@@ -66,8 +66,8 @@ def test_a_gated_mixture_with_biases(path, name, hidden, per_buffer):
         rig.force(path.tile)
         each = rig.loader.experts([[gate, up]], experts).bytes_each
         rig.loader = WeightLoader(rig.allocate, per_buffer * each)
-        first = rig.loader.experts([[gate, up]], experts, rig.loader.array(inner))
-        second = rig.loader.experts([[replace(down, shape=(experts, width, hidden))]], experts, rig.loader.array(outer))
+        first = replace(rig.loader.experts([[gate, up]], experts), biases=rig.loader.array(inner))
+        second = replace(rig.loader.experts([[down]], experts), biases=rig.loader.array(outer))
         assert first.per_buffer == per_buffer % experts
 
         count = 32 if path.tokens > 1 else 1

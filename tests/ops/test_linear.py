@@ -149,7 +149,11 @@ def test_epilogues(path):
         step, rows = rig.step(path.tokens), rig.rows(x)
         added, fused, gated = rig.rows(residual), rig.rows(residual), rig.rows(residual)
         linear(
-            step, "add", rows, rig.loader.stacked(up), epilogues.accumulate(added).after_bias(rig.loader.array(bias))
+            step,
+            "add",
+            rows,
+            rig.loader.stacked(up),
+            epilogues.accumulate(added).after("Biased", rig.loader.array(bias)),
         )
         linear(step, "fused", rows, rig.loader.interleaved(gate, up), epilogues.gated(fused, Activation.SILU))
         linear(step, "gated", rows, rig.loader.stacked(up), epilogues.gated(gated, Activation.SILU, gated))

@@ -65,12 +65,8 @@ class SelfAttention:
         layers = {f"{block}.attn_{n}": query_rows * (1 + preparation.gated) if n == "q" else kv_rows for n in names}
         if f"{block}.attn_qkv.weight" in source:
             layers = {f"{block}.attn_qkv": sum(layers.values())}
-        self.attn_qkv = source.loader.stacked(
-            *(source.tensor(f"{n}.weight", r, source.width) for n, r in layers.items())
-        )
-        self.qkv_bias = source.unless_zero(np.concatenate([source.biases(n, rows) for n, rows in layers.items()]))
+        self.attn_qkv = source.stacked(layers, source.width)
         self.attn_output = source.matrix(f"{block}.attn_output", source.width, query_rows)
-        self.output_bias = source.bias(source.width, f"{block}.attn_output")
 
         self.cache = shared or KvCache(source.loader.allocate, heads, source.kv_format, source.ctx)
         require(self.cache.heads == heads, f"{block} shares the cache of a layer of another shape")
@@ -79,6 +75,6 @@ class SelfAttention:
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         projections = step.rows("projections", x.count, self.attn_qkv.rows)
-        linear(step, "qkv", x, self.attn_qkv, epilogues.store(projections).after_bias(self.qkv_bias), self.attn_norm)
+        linear(step, "qkv", x, self.attn_qkv, epilogues.store(projections), self.attn_norm)
         mixed = attend(step, projections, self.preparation, self.cache, self.scale, self.sinks)
-        linear(step, "attention output", mixed, self.attn_output, into.after_bias(self.output_bias))
+        linear(step, "attention output", mixed, self.attn_output, into)

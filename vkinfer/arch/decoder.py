@@ -51,7 +51,6 @@ class Decoder:
         self.token_embd = source.matrix("token_embd", *shape, use=Use.MATRIX if tied else Use.LOOKUP)
         self.output = self.token_embd if tied else source.matrix("output", *shape)
         self.output_norm = source.norm("output_norm")
-        self.output_bias = source.bias(source.vocabulary, "output")
         self.softcap = source.number("final_logit_softcapping", 0)
         require(0 <= self.softcap < 1e30, f"its logits are capped at {self.softcap}")
 
@@ -68,5 +67,5 @@ class Decoder:
                 sublayer(step, x)
         logits = step.rows("logits", x.count, self.vocabulary)
         into = epilogues.softcap(logits, self.softcap) if self.softcap else epilogues.store(logits)
-        linear(step, "output", x, self.output, into.after_bias(self.output_bias), self.output_norm)
+        linear(step, "output", x, self.output, into, self.output_norm)
         return logits

@@ -12,7 +12,7 @@ from vkinfer.ops.experts import into_experts, out_of_experts, route
 from vkinfer.ops.linear import linear
 from vkinfer.ops.norm import Norm
 from vkinfer.ops.step import Rows, Step
-from vkinfer.ops.weights import Vector
+from vkinfer.ops.weights import Experts, Vector
 
 MOST_EXPERTS, MOST_USED = 1024, 32
 
@@ -24,27 +24,28 @@ def feed_forward(source: Source, block: str, norm: str = "ffn_norm", activation:
 
 
 class GatedMlp:
-    """down(activation(gate(x)) * up(x)). Where there is no `ffn_gate`, it is the first half of `ffn_up`."""
+    """down(activation(gate(x)) * up(x)). In Phi-3, the gate is the first half of `ffn_up`."""
 
     def __init__(self, source: Source, block: str, norm: Norm, activation: Activation, shared: bool = False) -> None:
         self.norm, self.activation, self.prefix = norm, activation, "shared " * shared
         self.hidden = source.size("expert_shared_" * shared + "feed_forward_length", block=block)
-        gate_name, up_name, down_name = (f"{block}.ffn_{name}" + "_shexp" * shared for name in ("gate", "up", "down"))
-        if f"{gate_name}.weight" in source or source.architecture != "phi3":
-            gate, up = (source.tensor(f"{name}.weight", self.hidden, source.width) for name in (gate_name, up_name))
-            biases = np.stack([source.biases(name, self.hidden) for name in (gate_name, up_name)])
+        *names, down = (f"{block}.ffn_{name}" + "_shexp" * shared for name in ("gate", "up", "down"))
+        if source.architecture == "phi3":
+            names[0] = names[1]
+            tensors = split(source.tensor(f"{names[1]}.weight", 2 * self.hidden, source.width), 2)
+            biases = list(source.biases(names[1], 2 * self.hidden).reshape(2, -1))
         else:
-            gate, up = split(source.tensor(f"{up_name}.weight", 2 * self.hidden, source.width), 2)
-            biases = source.biases(up_name, 2 * self.hidden).reshape(2, -1)
+            tensors = [source.tensor(f"{name}.weight", self.hidden, source.width) for name in names]
+            biases = [source.biases(name, self.hidden) for name in names]
 
         self.up = None
-        if gate.type == up.type:
-            self.gate, self.gate_bias = source.loader.interleaved(gate, up), source.unless_zero(biases.T)
+        if tensors[0].type == tensors[1].type:
+            scales = np.tile(np.concatenate([source.scales(name, 1) for name in names]), self.hidden)
+            bias, both = source.unless(0, np.stack(biases, axis=1)), source.loader.interleaved(*tensors)
+            self.gate = replace(both, bias=bias, scales=source.unless(1, scales))
         else:
-            self.gate, self.gate_bias = source.loader.stacked(gate), source.unless_zero(biases[0])
-            self.up, self.up_bias = source.loader.stacked(up), source.unless_zero(biases[1])
-        self.down = source.matrix(down_name, source.width, self.hidden)
-        self.down_bias = source.bias(source.width, down_name)
+            self.gate, self.up = (source.matrix(name, self.hidden, source.width) for name in names)
+        self.down = source.matrix(down, source.width, self.hidden)
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         self.contract(step, self.expand(step, x), into)
@@ -52,14 +53,14 @@ class GatedMlp:
     def expand(self, step: Step, x: Rows, weights: Vector | None = None) -> Rows:
         hidden = step.rows("hidden", x.count, self.hidden)
         if self.up:
-            linear(step, self.prefix + "up", x, self.up, epilogues.store(hidden).after_bias(self.up_bias), self.norm)
+            linear(step, self.prefix + "up", x, self.up, epilogues.store(hidden), self.norm)
         gated = epilogues.gated(hidden, self.activation, hidden if self.up else None, weights)
         name = self.prefix + ("gate" if self.up else "gate and up")
-        linear(step, name, x, self.gate, gated.after_bias(self.gate_bias), self.norm)
+        linear(step, name, x, self.gate, gated, self.norm)
         return hidden
 
     def contract(self, step: Step, hidden: Rows, into: Epilogue) -> None:
-        linear(step, self.prefix + "down", hidden, self.down, into.after_bias(self.down_bias))
+        linear(step, self.prefix + "down", hidden, self.down, into)
 
 
 class Mixture:
@@ -79,36 +80,36 @@ class Mixture:
         if f"{block}.ffn_gate_inp_shexp.weight" in source:
             scorers.append(source.tensor(f"{block}.ffn_gate_inp_shexp.weight", 1, source.width))
             self.shared = GatedMlp(source, block, norm, activation, shared=True)
-        self.router = source.loader.stacked(*scorers)
-        self.router_bias = source.unless_zero(np.pad(source.biases(f"{block}.ffn_gate_inp", count), (0, 2)))
+        bias = source.unless(0, np.pad(source.biases(f"{block}.ffn_gate_inp", count), (0, 2)))
+        self.router = replace(source.loader.stacked(*scorers), bias=bias)
         if f"{block}.ffn_gate_inp.scale" in source:
             gains = source.floats(f"{block}.ffn_gate_inp.scale", source.width) * np.float32(source.width**-0.5)
             self.router_norm = replace(norm, weights=source.loader.array(gains))
-        scale = f"{block}.ffn_down_exps.scale"
-        self.scales = source.loader.array(source.floats(scale, count)) if scale in source else None
+        self.scales = source.unless(1, source.scales(f"{block}.ffn_down_exps", count))  # they join the router's weights
 
-        self.up, experts = None, source.loader.experts
-        if f"{block}.ffn_gate_up_exps.weight" in source:
-            halves = split(
-                source.tensor(f"{block}.ffn_gate_up_exps.weight", count, 2 * hidden, source.width), 2 * count
-            )
-            self.gate = experts([halves[first : first + 2] for first in range(0, 2 * count, 2)], count)
+        self.up = None
+        gate, up, both, down = (f"{block}.ffn_{name}_exps" for name in ("gate", "up", "gate_up", "down"))
+        if f"{both}.weight" in source:
+            halves = split(source.tensor(f"{both}.weight", count, 2 * hidden, source.width), 2 * count)
+            pairs = source.loader.experts([halves[first : first + 2] for first in range(0, 2 * count, 2)], count)
+            self.gate = replace(pairs, scales=source.unless(1, source.scales(both, count).repeat(2)))
+        elif len({source.tensor(f"{name}.weight", count, hidden, source.width).type for name in (gate, up)}) == 1:
+            self.gate = self._experts(source, [gate, up], hidden, source.width)
         else:
-            names = [f"{block}.ffn_{name}_exps" for name in ("gate", "up")]
-            gate, up = (source.tensor(f"{name}.weight", count, hidden, source.width) for name in names)
-            biases = np.stack([source.biases(name, count, hidden) for name in names], axis=-1)
-            if gate.type == up.type:
-                self.gate = experts([[gate, up]], count, source.unless_zero(biases))
-            else:
-                self.gate = experts([[gate]], count, source.unless_zero(biases[..., 0]))
-                self.up = experts([[up]], count, source.unless_zero(biases[..., 1]))
-        down = source.tensor(f"{block}.ffn_down_exps.weight", count, source.width, hidden)
-        down_biases = source.biases(f"{block}.ffn_down_exps", count, source.width)
-        self.down = experts([[down]], count, source.unless_zero(down_biases))
+            self.gate, self.up = (self._experts(source, [name], hidden, source.width) for name in (gate, up))
+        self.down = self._experts(source, [down], source.width, hidden)
+
+    def _experts(self, source: Source, layers: list[str], rows: int, columns: int) -> Experts:
+        """Their rows alternate between the layers."""
+        tensors = [source.tensor(f"{layer}.weight", self.count, rows, columns) for layer in layers]
+        biases = np.stack([source.biases(layer, self.count, rows) for layer in layers], axis=-1)
+        scales = np.stack([source.scales(layer, self.count) for layer in (layers[0], layers[-1])], axis=-1)
+        experts = source.loader.experts([tensors], self.count)
+        return replace(experts, biases=source.unless(0, biases), scales=source.unless(1, scales))
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         scores = step.rows("scores", x.count, self.router.rows)
-        linear(step, "router", x, self.router, epilogues.store(scores).after_bias(self.router_bias), self.router_norm)
+        linear(step, "router", x, self.router, epilogues.store(scores), self.router_norm)
         routing = route(step, scores, self.count, self.used, self.scales)
 
         hidden = routing.hidden(step, self.hidden)

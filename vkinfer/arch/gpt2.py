@@ -27,11 +27,10 @@ class Mlp:
     def __init__(self, source: Source, block: str) -> None:
         width, hidden = source.width, source.size("feed_forward_length", block=block)
         self.norm = source.norm(f"{block}.ffn_norm")
-        self.up, self.up_bias = source.matrix(f"{block}.ffn_up", hidden, width), source.bias(hidden, f"{block}.ffn_up")
+        self.up = source.matrix(f"{block}.ffn_up", hidden, width)
         self.down = source.matrix(f"{block}.ffn_down", width, hidden)
-        self.down_bias = source.bias(width, f"{block}.ffn_down")
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         hidden = step.rows("hidden", x.count, self.up.rows)
-        linear(step, "up", x, self.up, epilogues.activate(hidden, Activation.GELU).after_bias(self.up_bias), self.norm)
-        linear(step, "down", hidden, self.down, into.after_bias(self.down_bias))
+        linear(step, "up", x, self.up, epilogues.activate(hidden, Activation.GELU), self.norm)
+        linear(step, "down", hidden, self.down, into)

@@ -42,9 +42,7 @@ class DeltaNet:
 
         self.attn_norm = source.norm(f"{block}.attn_norm")
         rows = {"attn_qkv": shape.channels, "attn_gate": inner, "ssm_beta": heads, "ssm_alpha": heads}
-        self.inputs = source.loader.stacked(
-            *(source.tensor(f"{block}.{n}.weight", rows[n], source.width) for n in rows)
-        )
+        self.inputs = source.stacked({f"{block}.{name}": count for name, count in rows.items()}, source.width)
         self.taps = source.loader.array(source.floats(f"{block}.ssm_conv1d.weight", shape.channels, taps))
         decays = [source.floats(f"{block}.{name}", heads) for name in ("ssm_a", "ssm_dt.bias")]
         self.decays = source.loader.array(np.stack(decays, axis=1))

@@ -88,7 +88,16 @@ class Source:
         return replace(tensor, shape=shape)
 
     def matrix(self, layer: str, rows: int, columns: int, use: Use = Use.MATRIX) -> Matrix:
-        return self.loader.stacked(self.tensor(f"{layer}.weight", rows, columns), use=use)
+        return self.stacked({layer: rows}, columns, use)
+
+    def stacked(self, layers: dict[str, int], columns: int, use: Use = Use.MATRIX) -> Matrix:
+        """Linear layers that share an input, each with its number of rows, as one."""
+        tensors = [self.tensor(f"{layer}.weight", rows, columns) for layer, rows in layers.items()]
+        biases = np.concatenate([self.biases(layer, rows) for layer, rows in layers.items()])
+        scales = np.concatenate([self.scales(layer, 1).repeat(rows) for layer, rows in layers.items()])
+        return replace(
+            self.loader.stacked(*tensors, use=use), bias=self.unless(0, biases), scales=self.unless(1, scales)
+        )
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         tensor = self.tensor(name, *shape)
@@ -99,11 +108,13 @@ class Source:
         name = f"{layer}.bias"
         return self.floats(name, *shape) if name in self else np.zeros(shape, np.float32)
 
-    def bias(self, rows: int, layer: str) -> Vector | None:
-        return self.unless_zero(self.biases(layer, rows))
+    def scales(self, layer: str, count: int) -> NDArray[np.float32]:
+        """Ones if the layer has none."""
+        name = f"{layer}.scale"
+        return self.floats(name, count) if name in self else np.ones(count, np.float32)
 
-    def unless_zero(self, values: NDArray[np.float32]) -> Vector | None:
-        return self.loader.array(values) if values.any() else None
+    def unless(self, neutral: float, values: NDArray[np.float32]) -> Vector | None:
+        return None if (values == neutral).all() else self.loader.array(values)
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         weights = self.loader.array(self.floats(f"{name}.weight", width or self.width))

@@ -21,8 +21,13 @@ class Epilogue:
     slang_type: str
     arguments: tuple[Argument, ...]
 
-    def after_bias(self, bias: Buffer | None) -> "Epilogue":
-        return self if bias is None else Epilogue(f"Biased<{self.slang_type}>", (bias, *self.arguments))
+    def after(self, first: str, values: Buffer | None, *others: Buffer, sizes: tuple[int, ...] = ()) -> "Epilogue":
+        """Wrapped in a type that first applies `values`, such as biases, if there are any."""
+        if values is None:
+            return self
+        return Epilogue(
+            f"{first}<{', '.join(map(str, (self.slang_type, *sizes)))}>", (values, *others, *self.arguments)
+        )
 
 
 def store(y: Rows) -> Epilogue:

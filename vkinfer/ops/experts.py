@@ -89,9 +89,8 @@ def into_experts(
     step: Step, name: str, x: Rows, experts: Experts, routing: Routing, epilogue: Epilogue, norm: Norm | None = None
 ) -> None:
     """Each token through each of its experts. The epilogue gets a row for each choice."""
-    if experts.biases:
-        slang_type = f"ExpertBiased<{epilogue.slang_type}, {experts.rows}>"
-        epilogue = Epilogue(slang_type, (experts.biases, routing.chosen, *epilogue.arguments))
+    epilogue = epilogue.after("ExpertBiased", experts.biases, routing.chosen, sizes=(experts.rows,))
+    epilogue = epilogue.after("ExpertScaled", experts.scales, routing.chosen)
     input = Input(name, x, norm)
     if routing.tokens > 1:
         _by_expert(step, input, experts, routing, epilogue)
@@ -101,9 +100,8 @@ def into_experts(
 
 def out_of_experts(step: Step, name: str, hidden: Rows, experts: Experts, routing: Routing, epilogue: Epilogue) -> None:
     """Each choice's row, already weighted, through its expert. The epilogue gets each token's sum."""
-    if experts.biases:
-        slang_type = f"MixtureBiased<{epilogue.slang_type}, {experts.rows}, {routing.used}>"
-        epilogue = Epilogue(slang_type, (experts.biases, routing.chosen, routing.weights, *epilogue.arguments))
+    sizes = experts.rows, routing.used
+    epilogue = epilogue.after("MixtureBiased", experts.biases, routing.chosen, routing.weights, sizes=sizes)
     if routing.tokens == 1:
         joined = Input(name, Rows(hidden.buffer, 1, routing.used * hidden.stride), None)
         _as_one_matrix(step, joined, experts, routing, epilogue, f"Joined<{experts.parameters}, {experts.columns}>")

@@ -15,7 +15,7 @@ def linear(step: Step, name: str, x: Rows, matrix: Matrix, epilogue: Epilogue, n
         normalized = step.rows("normalized", x.count, x.columns)
         normalize(step, x, norm, normalized)
         x, norm = normalized, None
-    input = Input(name, x, norm)
+    input, epilogue = Input(name, x, norm), epilogue.after("Biased", matrix.bias).after("Scaled", matrix.scales)
     if x.count == 1:
         parts = [Selection(p.format, p.rows, p.buffer.size, "Dense", (p.buffer, p.first)) for p in matrix.parts]
         dispatches = matvec(step, input, parts, epilogue)

@@ -56,8 +56,12 @@ class Part:
 
 @dataclass(frozen=True)
 class Matrix:
+    """A linear layer gives `scales * (x @ weights) + bias`."""
+
     parts: tuple[Part, ...]
     columns: int
+    bias: Vector | None = None
+    scales: Vector | None = None
 
     @property
     def rows(self) -> int:
@@ -77,7 +81,9 @@ class Experts:
     columns: int
     address: Buffer
     per_buffer: int
-    biases: Vector | None
+    biases: Vector | None = None
+    scales: Vector | None = None
+    """For each expert, that of its even rows and that of its odd ones."""
 
     @property
     def parameters(self) -> str:
@@ -136,14 +142,14 @@ class WeightLoader:
         """One matrix whose rows alternate between two tensors of one shape and type."""
         return Matrix(tuple(self._place([[even, odd]], Use.MATRIX)), even.shape[-1])
 
-    def experts(self, runs: Sequence[Sequence[Tensor]], count: int, biases: Vector | None = None) -> Experts:
+    def experts(self, runs: Sequence[Sequence[Tensor]], count: int) -> Experts:
         """`count` matrices, from the rows of each run in turn. A run's rows alternate between its tensors."""
         rows, columns = sum(math.prod(t.shape[:-1]) for run in runs for t in run) // count, runs[0][0].shape[-1]
         parts = self._place(runs, Use.EXPERTS, granule=rows)
         if len(parts) == 1:
-            return Experts(parts[0].format, rows, columns, parts[0].buffer, 0, biases)
+            return Experts(parts[0].format, rows, columns, parts[0].buffer, 0)
         table = self.array(np.array([part.buffer.address for part in parts], np.uint64).view(np.uint32))
-        return Experts(parts[0].format, rows, columns, table, parts[0].rows // rows, biases)
+        return Experts(parts[0].format, rows, columns, table, parts[0].rows // rows)
 
     def array(self, values: NDArray[np.float32] | NDArray[np.uint32]) -> Vector:
         """A vector, padded with zeros to whole groups."""
