@@ -14,7 +14,7 @@ import pytest
 from tests.cli.conftest import Stream
 from tests.scripted import CHATML, END, START, WIDTH, chatml
 from vkinfer.cli import inputs
-from vkinfer.engine.machine import kv_bytes_per_token
+from vkinfer.engine.plan import Survey
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import read_gguf
 from vkinfer.text.stream import TextStream
@@ -129,7 +129,7 @@ def test_any_mutation_of_a_model_s_header_is_usable_or_refused(scripted, tmp_pat
         (path := tmp_path / f"{number}.gguf").write_bytes(mutated)
         with suppress(VkinferError), warnings.catch_warnings(action="ignore"):
             file = read_gguf(path)
-            kv_bytes_per_token(file)
+            Survey(file, "f16")
             tokenizer = Tokenizer(file.metadata)
             template = ChatTemplate.from_metadata(file.metadata, tokenizer) or ChatTemplate(START.decode(), tokenizer)
             "".join(map(TextStream(tokenizer).push, template.encode([{"role": "user", "content": "Hé 1"}])))

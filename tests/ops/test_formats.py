@@ -78,7 +78,7 @@ def test_a_kernel_compiles_only_the_format_that_it_uses():
 
 
 def test_tensors_are_stacked_or_interleaved_across_several_buffers(monkeypatch):
-    monkeypatch.setattr(weights, "_PART_BYTES", 1000)
+    monkeypatch.setattr(weights, "PART_BYTES", 1000)
     (a, first), (b, second) = (random_tensor("Q8_0", 11, 96, seed) for seed in (1, 2))
     c, third = random_tensor("Q4_0", 30, 96)
     with open_rig() as rig:
@@ -91,7 +91,7 @@ def test_tensors_are_stacked_or_interleaved_across_several_buffers(monkeypatch):
 
 
 def test_every_row_finds_its_own_grid(monkeypatch):
-    monkeypatch.setattr(weights, "_PART_BYTES", 2000)
+    monkeypatch.setattr(weights, "PART_BYTES", 2000)
     (a, first), (b, second) = (random_tensor("IQ2_XS", 11, 768, seed) for seed in (1, 2))
     c, third = random_tensor("IQ1_S", 30, 768)
     with open_rig() as rig:

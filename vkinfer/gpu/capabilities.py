@@ -42,6 +42,7 @@ def capabilities(device: Description, disabled: Collection[str] = (), forced: Co
     off = {name.replace("-", "_") for name in disabled} | {name for quirk in quirks for name in quirk.disables}
 
     subgroup_size = _subgroup_size(device) if device.subgroup_shuffles and "subgroups" not in off else 1
+    pinned = subgroup_size > 1 and device.can_pin_subgroup_size
     fp16 = device.fp16 and "fp16" not in off
     shapes = device.matrix_shapes if fp16 and subgroup_size > 1 and "coopmat" not in off else ()
     coopmat = max(shapes, key=lambda s: (s == MatrixShape(16, 16, 16), s.m * s.n * s.k), default=None)
@@ -57,7 +58,7 @@ def capabilities(device: Description, disabled: Collection[str] = (), forced: Co
         cpu=device.kind == Kind.CPU,
         cores=device.cores or _USUAL_CORES.get(device.kind, 8),
         shared_memory=device.shared_memory,
-        max_threads=device.max_threads,
+        max_threads=min(device.max_threads, device.most_subgroups * subgroup_size) if pinned else device.max_threads,
         quirks=tuple(quirk.name for quirk in quirks),
     )
 

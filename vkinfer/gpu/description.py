@@ -77,6 +77,8 @@ class Description:
     max_allocation: int = 1 << 30
     shared_memory: int = 32768
     max_threads: int = 1024
+    most_subgroups: int = 1024
+    """In a workgroup whose subgroup size is pinned."""
     timestamp_nanoseconds: float = 1.0
 
     subgroup_size: int = 32

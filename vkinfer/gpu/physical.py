@@ -131,6 +131,7 @@ class PhysicalDevice:
             max_threads=min(basic.limits.maxComputeWorkGroupInvocations, basic.limits.maxComputeWorkGroupSize[0]),
             timestamp_nanoseconds=basic.limits.timestampPeriod,
             subgroup_size=v11.subgroupSize,
+            most_subgroups=sizes.maxComputeWorkgroupSubgroups,
             subgroup_range=(sizes.minSubgroupSize or v11.subgroupSize, sizes.maxSubgroupSize or v11.subgroupSize),
             can_pin_subgroup_size=bool(
                 has_sizes.subgroupSizeControl

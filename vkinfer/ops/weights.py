@@ -121,7 +121,7 @@ class WeightLoader:
     """Gives weights their places at once, and moves them there in `upload`: a bad file is refused before that."""
 
     def __init__(self, allocate: Allocate, part_bytes: int = PART_BYTES) -> None:
-        self.allocate, self._part_bytes = allocate, min(part_bytes, PART_BYTES)
+        self.allocate, self._part_bytes = allocate, part_bytes
         self._placements: list[_Placement] = []
         self._arrays: list[tuple[NDArray[Any], Buffer]] = []
         self._codebooks: dict[Format, Buffer] = {}
@@ -188,7 +188,7 @@ class WeightLoader:
             sources += [(tensor.data.reshape(rows, -1), total + index, len(run)) for index, tensor in enumerate(run)]
             total += rows * len(run)
 
-        parts, most = [], max(1, self._part_bytes // row_bytes // granule) * granule
+        parts, most = [], max(1, min(self._part_bytes, PART_BYTES) // row_bytes // granule) * granule
         for start in range(0, total, most):
             end = min(start + most, total)
             buffer = self.allocate((end - start) * row_bytes, use)
