@@ -92,12 +92,12 @@ def test_tensors_are_stacked_or_interleaved_across_several_buffers(monkeypatch):
 
 def test_every_row_finds_its_own_grid(monkeypatch):
     monkeypatch.setattr(weights, "PART_BYTES", 2000)
-    (a, first), (b, second) = (random_tensor("IQ2_XS", 11, 768, seed) for seed in (1, 2))
+    (a, first), (b, second) = (random_tensor("IQ2_XS", 12, 768, seed) for seed in (1, 2))
     c, third = random_tensor("IQ1_S", 30, 768)
     with open_rig() as rig:
         stacked, interleaved = rig.loader.stacked(a, c, b), rig.loader.interleaved(a, b)
         assert (len(stacked.parts), len(interleaved.parts)) == (7, 3)
         np.testing.assert_allclose(rows_on_device(rig, stacked), np.vstack([first, third, second]), atol=1e-6)
         np.testing.assert_allclose(
-            rows_on_device(rig, interleaved), np.hstack([first, second]).reshape(22, 768), atol=1e-6
+            rows_on_device(rig, interleaved), np.hstack([first, second]).reshape(24, 768), atol=1e-6
         )
