@@ -50,7 +50,10 @@ def fill(rig, cache, projections, start=0, preparation=None):
 def check(rig, heads, kv_type, batches, tolerance, count=None, length=150):
     """Attends for each (start, tokens). From `start` on, the cache holds NaN beforehand."""
     rng = np.random.default_rng(0)
-    all_heads = rng.normal(size=(length, heads.count + 2 * heads.kv_count, heads.size)).astype(np.float32)
+    # Halves from the start: a compiler may skip the rounding of a new key that it never loads back.
+    all_heads = (
+        rng.normal(size=(length, heads.count + 2 * heads.kv_count, heads.size)).astype(np.float16).astype(np.float32)
+    )
     all_heads[:, : heads.count] *= 2
     projections = all_heads.reshape(length, -1)
     for start, tokens in batches:
