@@ -33,7 +33,7 @@ class Reference:
 
     def _feed_forward(self, block, x):
         gate, up = self._linear(f"{block}.ffn_gate", x), self._linear(f"{block}.ffn_up", x)
-        return self._linear(f"{block}.ffn_down", gate / (1 + np.exp(-gate)) * up)
+        return self._linear(f"{block}.ffn_down", gate * np.exp(-np.logaddexp(0, -gate)) * up)
 
     def _attention(self, block, x):
         count, size = len(x), self._setting("attention.key_length")

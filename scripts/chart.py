@@ -1,0 +1,37 @@
+#!/usr/bin/env python3
+"""Draw docs/race.svg from docs/race.csv, which holds what race.py printed. Each pair of bars has its own scale."""
+
+import csv
+from html import escape
+from pathlib import Path
+
+DOCS = Path(__file__).parents[1] / "docs"
+ENGINES = {"vkinfer": "#d9480f", "llama.cpp": "#868e96"}
+WIDTH, LEFT, LONGEST, PAIR, BAR = 640, 90, 400, 76, 20
+
+
+def pair(row: dict[str, str], top: int) -> list[str]:
+    speeds = {engine: float(row[engine]) for engine in ENGINES}
+    work = "generating" if row["test"].startswith("tg") else "reading a prompt"
+    title = f"{row['model']} on {row['device']}, {work}: {speeds['vkinfer'] / speeds['llama.cpp']:.1f}×"
+    shapes = [f'<text x="10" y="{top}" font-weight="bold">{escape(title)}</text>']
+    for index, (engine, speed) in enumerate(speeds.items()):
+        y, length = top + 8 + index * (BAR + 2), round(LONGEST * speed / max(speeds.values()))
+        shapes += [
+            f'<text x="10" y="{y + 15}">{engine}</text>',
+            f'<rect x="{LEFT}" y="{y}" width="{length}" height="{BAR}" fill="{ENGINES[engine]}"/>',
+            f'<text x="{LEFT + length + 6}" y="{y + 15}">{speed:,.{int(speed < 100)}f} tokens/s</text>',
+        ]
+    return shapes
+
+
+def main() -> None:
+    rows = list(csv.DictReader((DOCS / "race.csv").read_text("utf-8").splitlines()))
+    size = f'width="{WIDTH}" height="{len(rows) * PAIR + 10}"'
+    lines = [f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">']
+    lines += [f'<rect {size} fill="white"/>', *(s for i, row in enumerate(rows) for s in pair(row, 22 + i * PAIR))]
+    (DOCS / "race.svg").write_text("\n".join([*lines, "</svg>\n"]), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+#!/usr/bin/env python3
+"""Watch this process's memory through many loads of a model and one long generation. For Linux.
+
+leaks.py MODEL [--cycles 200] [--tokens 10000]
+"""
+
+import argparse
+import re
+from pathlib import Path
+
+import vkinfer
+from vkinfer.engine.model import Model
+from vkinfer.ops.sample import Sampling
+from vkinfer.text.stream import TextStream
+
+
+def report(label: str, model: Model) -> None:
+    resident = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", Path("/proc/self/status").read_text())))
+    free, _ = model.runner.device.physical.available_memory()
+    print(f"{label:14} host {resident / 1024:8.1f} MiB   free on the device {free / 2**20:10.1f} MiB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--cycles", type=int, default=200)
+    parser.add_argument("--tokens", type=int, default=10_000)
+    args = parser.parse_args()
+
+    for cycle in range(1, args.cycles + 1):
+        with vkinfer.load(args.model, ctx=64) as model:
+            list(model.generate([1, 2, 3], 2))
+            if cycle % max(args.cycles // 5, 1) == 0:
+                report(f"cycle {cycle}", model)
+    with vkinfer.load(args.model, ctx=args.tokens + 1) as model:
+        for count, _ in enumerate(model.pieces([1], args.tokens, Sampling(), TextStream(model.tokenizer), ()), 1):
+            if count % max(args.tokens // 5, 1) == 0:
+                report(f"token {count}", model)
+
+
+if __name__ == "__main__":
+    main()
