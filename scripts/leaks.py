@@ -9,9 +9,9 @@ import re
 from pathlib import Path
 
 import vkinfer
+from vkinfer.engine.generation import Generation
 from vkinfer.engine.model import Model
 from vkinfer.ops.sample import Sampling
-from vkinfer.text.stream import TextStream
 
 
 def report(label: str, model: Model) -> None:
@@ -33,7 +33,7 @@ def main() -> None:
             if cycle % max(args.cycles // 5, 1) == 0:
                 report(f"cycle {cycle}", model)
     with vkinfer.load(args.model, ctx=args.tokens + 1) as model:
-        for count, _ in enumerate(model.pieces([1], args.tokens, Sampling(), TextStream(model.tokenizer), ()), 1):
+        for count, _ in enumerate(model.pieces(Generation(model.tokenizer, [1], args.tokens, Sampling())), 1):
             if count % max(args.tokens // 5, 1) == 0:
                 report(f"token {count}", model)
 

@@ -46,7 +46,7 @@ class SelfAttention:
         heads: Heads,
         preparation: Preparation,
         scale: float | None = None,
-        shared: KvCache | None = None,
+        shared: list[KvCache] | None = None,
     ) -> None:
         self.scale = scale or heads.size**-0.5
         self.attn_norm = source.norm(f"{block}.attn_norm")
@@ -68,13 +68,17 @@ class SelfAttention:
         self.attn_qkv = source.stacked(layers, source.width)
         self.attn_output = source.matrix(f"{block}.attn_output", source.width, query_rows)
 
-        self.cache = shared or KvCache(source.loader.allocate, heads, source.kv_format, source.ctx)
-        require(self.cache.heads == heads, f"{block} shares the cache of a layer of another shape")
-        if not shared:
-            source.states.append(self.cache)
+        self.caches = shared or source.keep(
+            lambda: KvCache(source.loader.allocate, heads, source.kv_format, source.ctx)
+        )
+        require(self.caches[0].heads == heads, f"{block} shares the cache of a layer of another shape")
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         projections = step.rows("projections", x.count, self.attn_qkv.rows)
         linear(step, "qkv", x, self.attn_qkv, epilogues.store(projections), self.attn_norm)
-        mixed = attend(step, projections, self.preparation, self.cache, self.scale, self.sinks)
+        mixed = step.each_sequence(
+            lambda one: attend(
+                one, one.own(projections), self.preparation, self.caches[one.slot], self.scale, self.sinks
+            )
+        )
         linear(step, "attention output", mixed, self.attn_output, into)

@@ -25,7 +25,7 @@ from vkinfer.ops.weights import Use
 def build(source: Source) -> Decoder:
     own_caches = len(source.blocks) - source.count("attention.shared_kv_layers")
     embeddings = LayerEmbeddings(source) if source.count("embedding_length_per_layer_input") else None
-    caches: dict[bool, KvCache] = {}  # the latest of each kind of layer
+    caches: dict[bool, list[KvCache]] = {}  # the latest of each kind of layer
     ropes: dict[bool, Rope] = {}
     layers = []
     for index, slides in enumerate(source.in_pattern("attention.sliding_window_pattern", 6)):
@@ -38,7 +38,7 @@ def build(source: Source) -> Decoder:
         keys_are_values = f"{block}.attn_v.weight" not in source and f"{block}.attn_qkv.weight" not in source
         preparation = Preparation(ropes[slides], normalize_values=True, keys_are_values=keys_are_values and not shares)
         attention = SelfAttention(source, block, heads, preparation, 1.0, caches[slides] if shares else None)
-        caches[slides] = attention.cache
+        caches[slides] = attention.caches
 
         mlp = GatedMlp(source, block, source.norm(f"{block}.ffn_norm"), Activation.GELU)
         layer = [Residual(attention, source.norm(f"{block}.post_attention_norm"))]

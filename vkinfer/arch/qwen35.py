@@ -48,11 +48,14 @@ class DeltaNet:
         self.decays = source.loader.array(np.stack(decays, axis=1))
         self.ssm_norm = source.norm(f"{block}.ssm_norm", shape.value)
         self.ssm_out = source.matrix(f"{block}.ssm_out", source.width, inner)
-        self.state = DeltaState(source.loader.allocate, shape)
-        source.states.append(self.state)
+        self.states = source.keep(lambda: DeltaState(source.loader.allocate, shape))
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         projections = step.rows("projections", x.count, self.inputs.rows)
         linear(step, "delta input", x, self.inputs, epilogues.store(projections), self.attn_norm)
-        mixed = delta_net(step, projections, self.state, self.taps, self.decays, self.ssm_norm)
+        mixed = step.each_sequence(
+            lambda one: delta_net(
+                one, one.own(projections), self.states[one.slot], self.taps, self.decays, self.ssm_norm
+            )
+        )
         linear(step, "delta output", mixed, self.ssm_out, into)

@@ -1,7 +1,9 @@
 """A model file as an architecture reads it: checked hyperparameters, and tensors of the shape that they imply."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 from gguf.quants import dequantize
@@ -18,13 +20,16 @@ LARGEST_DIMENSION = 1 << 17
 LARGEST_VOCABULARY = 1 << 20
 MOST_LAYERS = 1024
 
+State = TypeVar("State", bound=LayerState)
+
 
 class Source:
     """Kernels check no bounds, so every size that reaches one is checked here."""
 
-    def __init__(self, file: GgufFile, loader: WeightLoader, kv_format: KvFormat, ctx: int) -> None:
+    def __init__(self, file: GgufFile, loader: WeightLoader, kv_format: KvFormat, ctx: int, slots: int = 1) -> None:
         self.loader, self.kv_format, self.ctx = loader, kv_format, ctx
-        self.states: list[LayerState] = []
+        self.states: list[list[LayerState]] = [[] for _ in range(slots)]
+        """Those of each sequence."""
         self.architecture = file.metadata.string("general.architecture")
         self._metadata, self._tensors = file.metadata, file.tensors
 
@@ -41,6 +46,13 @@ class Source:
 
     def __contains__(self, tensor: str) -> bool:
         return tensor in self._tensors
+
+    def keep(self, make: Callable[[], State]) -> list[State]:
+        """A layer's state, once for each sequence."""
+        made = [make() for _ in self.states]
+        for states, state in zip(self.states, made, strict=True):
+            states.append(state)
+        return made
 
     def size(self, key: str, default: int | None = None, largest: int = LARGEST_DIMENSION, block: str = "") -> int:
         """With a `block`, the value may be an array that has one for each."""

@@ -1,6 +1,7 @@
 """`vkinfer bench`: llama-bench's tests, with its flags."""
 
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -31,6 +32,7 @@ def bench(
     n_depth: Annotated[
         str, typer.Option("--n-depth", "-d", metavar="N,...", help="Tokens already in the context.")
     ] = "0",
+    parallel: Annotated[str, typer.Option(metavar="N,...", help="Sequences that generate at once.")] = "1",
     repetitions: Annotated[int, typer.Option("--repetitions", "-r", metavar="N", min=1, help="Timed runs a test.")] = 5,
     output: Annotated[Output, typer.Option("--output", "-o", help="How to print the results.")] = Output.TABLE,
     profile: Annotated[bool, typer.Option("--profile", help="Also show where a step's time goes.")] = False,
@@ -44,13 +46,17 @@ def bench(
 
     sizes = [(n, 0) for n in _counts(n_prompt, "-p") if n] + [(0, n) for n in _counts(n_gen, "-n") if n]
     tests = [Test(prompt, generated, depth) for depth in _counts(n_depth, "-d") for prompt, generated in sizes]
+    counts = _counts(parallel, "--parallel")
+    if min(counts) < 1:
+        raise VkinferError("--parallel takes numbers of sequences from 1.")
+    tests = [replace(test, parallel=count) for test in tests for count in (counts if test.generated else [1])]
     if not tests:
         raise VkinferError("There is nothing to measure. Give -p or -n a number above 0.")
     needed = max(test.context for test in tests)
     if ctx and ctx < needed:
         raise VkinferError(f"These tests need a context of {needed} tokens, not {ctx}. Raise --ctx, or leave it out.")
 
-    with load_model(model, ctx or needed, device, kv_type, max_memory) as loaded:
+    with load_model(model, ctx or needed, device, kv_type, max_memory, parallel=max(counts)) as loaded:
         results = [_measure(loaded, test, repetitions, profile) for test in tests]
         setting = {
             "model": model or "default",
@@ -62,7 +68,7 @@ def bench(
 
 def _counts(text: str, flag: str) -> list[int]:
     if not re.fullmatch(r" *\d{1,9} *(, *\d{1,9} *)*", text):
-        raise VkinferError(f"{flag} takes numbers of tokens with commas between them, such as 0,512, not {text!r}.")
+        raise VkinferError(f"{flag} takes numbers with commas between them, such as 0,512, not {text!r}.")
     return [int(count) for count in text.split(",")]
 
 
@@ -77,5 +83,7 @@ def _measure(model: "Model", test: "Test", repetitions: int, profiled: bool) -> 
         bars(task, run, runs)
         speeds.append(tokens_per_second(model, test))
     bars(task, runs, runs)
-    kernels = profile(model, test.prompt or 1, test.depth + test.generated // 2) if profiled else []
+    kernels = (
+        profile(model, test.prompt or 1, test.depth + test.generated // 2) if profiled and test.parallel == 1 else []
+    )
     return Result(test, speeds, kernels)

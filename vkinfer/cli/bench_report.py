@@ -34,6 +34,7 @@ class Result:
 
 def label(test: "Test") -> str:
     name = f"pp{test.prompt}" if test.prompt else f"tg{test.generated}"
+    name += f" × {test.parallel}" if test.parallel > 1 else ""
     return f"{name} @ d{test.depth}" if test.depth else name
 
 
@@ -61,6 +62,7 @@ def _record(result: Result) -> Record:
         "n_prompt": result.test.prompt,
         "n_gen": result.test.generated,
         "n_depth": result.test.depth,
+        "n_parallel": result.test.parallel,
         "avg_ts": fmean(result.speeds),
         "stddev_ts": stdev(result.speeds) if len(result.speeds) > 1 else 0.0,
         "samples_ts": result.speeds,

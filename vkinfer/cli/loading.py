@@ -69,6 +69,7 @@ def load_model(
     kv_type: KvType,
     max_memory: int | None,
     chat_template: Path | None = None,
+    parallel: int = 1,
 ) -> "Model":
     template = read_text(chat_template) + "\n" if chat_template else None  # Jinja drops the last line ending itself
     if template and template.isspace():
@@ -76,4 +77,4 @@ def load_model(
 
     from vkinfer.engine.model import Model
 
-    return Model(open_file(name), ctx, device, kv_type.value, template, bars, max_memory)
+    return Model(open_file(name), ctx, device, kv_type.value, template, bars, max_memory, parallel)

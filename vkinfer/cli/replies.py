@@ -14,7 +14,8 @@ from vkinfer.cli.views import TextView
 from vkinfer.errors import VkinferError
 
 if TYPE_CHECKING:
-    from vkinfer.engine.model import Model, Piece
+    from vkinfer.engine.generation import Piece
+    from vkinfer.engine.model import Model
 
 _ELSE = "[default: the model's, or else"
 

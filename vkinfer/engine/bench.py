@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkinfer.engine.model import Model, Piece
+from vkinfer.engine.generation import Generation, Piece
+from vkinfer.engine.model import Model
+from vkinfer.engine.scheduler import POLITE_CHUNK, Scheduler
+from vkinfer.errors import VkinferError
 from vkinfer.ops.sample import Sampling
-from vkinfer.text.stream import TextStream
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,13 @@ class Test:
     prompt: int
     generated: int
     depth: int
+    parallel: int = 1
+    """Sequences that generate at once. Their speeds add up."""
 
     @property
     def context(self) -> int:
         """The context that the model needs for it."""
-        return self.depth + self.prompt + self.generated + 2
+        return self.depth + self.prompt + self.generated + 2 + _spare_tokens(self)
 
 
 def random_tokens(model: Model, count: int) -> list[int]:
@@ -47,10 +51,12 @@ def tokens_per_second(model: Model, test: Test) -> float:
 
     The context is filled, if it isn't already, outside the time.
     """
+    if test.parallel > 1:
+        return _together(model, test)
     tokens = random_tokens(model, test.depth + max(test.prompt, 1))
 
     def pieces(prompt: list[int], limit: int) -> Iterator[Piece]:
-        return model.pieces(prompt, limit, Sampling(), TextStream(model.tokenizer), ends=(), checkpoint=test.depth)
+        return model.pieces(Generation(model.tokenizer, prompt, limit, Sampling(), checkpoint=test.depth))
 
     if test.prompt:
         if test.depth:
@@ -64,3 +70,29 @@ def tokens_per_second(model: Model, test: Test) -> float:
     for _ in stream:
         pass
     return (test.prompt + test.generated) / (time.perf_counter() - start)
+
+
+def _together(model: Model, test: Test) -> float:
+    """Through the scheduler that `serve` uses, once every sequence has read its prompt."""
+    scheduler, limit = Scheduler(model), test.generated + 1 + _spare_tokens(test)
+    prompts = np.reshape(random_tokens(model, test.parallel * (test.depth + 1)), (test.parallel, -1)).tolist()
+    generations = [Generation(model.tokenizer, prompt, limit, Sampling()) for prompt in prompts]
+    for generation in generations:
+        scheduler.add(generation)
+
+    def tick() -> int:
+        events = scheduler.tick()
+        for _, outcome in events:
+            if isinstance(outcome, VkinferError):
+                raise outcome
+        return len(events)
+
+    while not generations[-1].count:
+        tick()
+    start = time.perf_counter()
+    return sum(tick() for _ in range(test.generated)) / (time.perf_counter() - start)
+
+
+def _spare_tokens(test: Test) -> int:
+    """The first sequences generate a token for each chunk that the others read."""
+    return (test.parallel - 1) * (test.depth // POLITE_CHUNK + 1)

@@ -34,6 +34,10 @@ class History:
     def needs_checkpoints(self) -> bool:
         return bool(self._buffers)
 
+    @property
+    def end(self) -> int:
+        return self._end
+
     def advance(self, end: int) -> None:
         """A step that ends at this position has been queued."""
         self._end, self._reached = end, max(self._reached, end)

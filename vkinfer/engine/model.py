@@ -2,8 +2,8 @@
 
 import operator
 import weakref
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,28 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkinfer.engine.defaults import default_sampling
+from vkinfer.engine.generation import Generation, Piece
 from vkinfer.engine.runner import Runner
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import GgufFile
 from vkinfer.ops.sample import Sampling
 from vkinfer.progress import Progress, silent
-from vkinfer.text.reasoning import ReasoningSplitter
-from vkinfer.text.stream import TextStream
 from vkinfer.text.template import ChatTemplate
 from vkinfer.text.tokenizer import Tokenizer
 
 _REPLY_OPENING = 16
 """A chat's next prompt may rewrite the last reply, and with it at most this many of the tokens that opened it."""
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One generated token, and the text that can be shown now. That is empty while a character is incomplete."""
-
-    token: int
-    text: str
-    reasoning: str = ""  # `chat` divides the text into these two, without the tags between them
-    answer: str = ""
 
 
 class Model:
@@ -50,9 +39,10 @@ class Model:
         chat_template: str | None = None,
         progress: Progress = silent,
         max_memory: int | None = None,
+        parallel: int = 1,
     ) -> None:
         self._metadata, self._template_source = file.metadata, chat_template
-        self.runner = Runner(file, ctx, device, kv_type, progress, max_memory)
+        self.runner = Runner(file, ctx, device, kv_type, progress, max_memory, parallel)
         self._close = weakref.finalize(self, self.runner.close)
         self._cached: list[int] = []  # the tokens whose keys and values are in the cache
         self._turn = 0  # counts the uses of the context, so that an overtaken generation notices
@@ -93,10 +83,8 @@ class Model:
         Whatever the prompt shares with the last one and its continuation is not processed again.
         """
         tokens = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
-        sampling = self._sampling(
-            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repeat_penalty=repeat_penalty, seed=seed
-        )
-        return self._start(tokens, max_tokens, sampling, stop, is_reply=False)
+        cuts: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repeat_penalty": repeat_penalty}
+        return self.pieces(self.prepare(tokens, max_tokens, stop=stop, temperature=temperature, seed=seed, **cuts))
 
     def chat(
         self,
@@ -136,20 +124,19 @@ class Model:
         self, prompt: Sequence[int], max_tokens: int | None = None, *, stop: str | Sequence[str] = (), **sampling: Any
     ) -> Iterator[Piece]:
         """`chat`, for a caller that already has the result of `chat_tokens`."""
-        return self._start(prompt, max_tokens, self._sampling(**sampling), stop, is_reply=True)
+        return self.pieces(self.prepare(prompt, max_tokens, stop=stop, is_reply=True, **sampling))
 
-    def _sampling(self, **options: Any) -> Sampling:
-        return replace(self.sampling, **{name: value for name, value in options.items() if value is not None})
-
-    def _start(
+    def prepare(
         self,
         prompt: Iterable[int],
-        max_tokens: int | None,
-        sampling: Sampling,
-        stop: str | Sequence[str],
-        is_reply: bool,
-    ) -> Iterator[Piece]:
-        """Checks everything now, rather than at the first `next`."""
+        max_tokens: int | None = None,
+        *,
+        stop: str | Sequence[str] = (),
+        is_reply: bool = False,
+        **options: Any,
+    ) -> Generation:
+        """Checks everything now, rather than at the first token. It touches no device, so any thread may call it."""
+        sampling = replace(self.sampling, **{name: value for name, value in options.items() if value is not None})
         tokens = self._checked(prompt)
         room = self.ctx - len(tokens)
         if max_tokens is not None and max_tokens < 0:
@@ -157,38 +144,25 @@ class Model:
         if room == 0:
             raise VkinferError(f"The prompt's {len(tokens)} tokens fill the context of {self.ctx}. Raise --ctx.")
         limit = room if max_tokens is None else min(max_tokens, room)
-        text = TextStream(self.tokenizer, [stop] if isinstance(stop, str) else list(stop), at_start=is_reply)
+        ends, stops = self.tokenizer.stop_tokens, [stop] if isinstance(stop, str) else stop
         checkpoint = len(tokens) - _REPLY_OPENING if is_reply else 0
-        splitter = ReasoningSplitter(self.tokenizer, tokens) if is_reply else None
-        return self.pieces(tokens, limit, sampling, text, self.tokenizer.stop_tokens, splitter, checkpoint)
+        return Generation(self.tokenizer, tokens, limit, sampling, ends, stops, is_reply, checkpoint)
 
-    def pieces(
-        self,
-        prompt: list[int],
-        limit: int,
-        sampling: Sampling,
-        text: TextStream,
-        ends: Container[int],
-        splitter: ReasoningSplitter | None = None,
-        checkpoint: int = 0,
-    ) -> Iterator[Piece]:
-        """The generation loop, for arguments that have been checked."""
-        if limit == 0:
+    def pieces(self, generation: Generation) -> Iterator[Piece]:
+        """The generation loop."""
+        if generation.finish:
             return
-        shared = next((i for i, (a, b) in enumerate(zip(prompt, self._cached, strict=False)) if a != b), None)
-        turn = self.take_context(keep=min(len(prompt) - 1, len(prompt) if shared is None else shared))
-        start = len(self._cached)
-        processed, known = prompt[start:], self.tokenizer.size
+        turn = self.take_context(keep=generation.reusable(self._cached))
+        start = generation.reused = len(self._cached)
+        prompt, processed = generation.prompt, generation.prompt[start:]
         try:
-            for count, token in enumerate(self.runner.generate(prompt, start, sampling, limit, checkpoint), 1):
+            for token in self.runner.generate(
+                prompt, start, generation.sampling, generation.limit, generation.checkpoint
+            ):
                 self._cached += processed
                 processed = [token]
-                ended = token in ends
-                shown = text.push(token) if token < known and not ended else ""  # an output matrix may have spare rows
-                ended = ended or text.stopped or count == limit
-                shown += text.flush() if ended else ""
-                yield Piece(token, shown, *splitter.push(token, shown, ended)) if splitter else Piece(token, shown)
-                if ended:
+                yield generation.push(token)
+                if generation.finish:
                     return
                 self._require_open()
                 if turn != self._turn:

@@ -31,21 +31,23 @@ class _Nowhere:
 class Survey:
     """What a model needs, found by building it with no memory. It raises whatever loading a bad file would."""
 
-    def __init__(self, file: GgufFile, kv_type: str, part_bytes: int = PART_BYTES) -> None:
+    def __init__(self, file: GgufFile, kv_type: str, part_bytes: int = PART_BYTES, slots: int = 1) -> None:
         require_language_model(file)
         architecture = architecture_of(file)
         if kv_type not in KV_FORMATS:
             raise VkinferError(f"The KV cache type must be one of {', '.join(KV_FORMATS)}, not {kv_type!r}.")
         self.buffers: list[tuple[int, Use]] = []
         source = Source(file, WeightLoader(self._note, part_bytes), KV_FORMATS[kv_type], ctx=1)
-        self._states = architecture(source).states
+        (self._states,), self._slots = architecture(source).states, slots
         self.trained_context, self.longest_context = source.trained_context, source.longest_context
 
         used, experts = source.count("expert_used_count"), source.count("expert_count")
         self.expert_share = used / max(experts, 1)
         shapes = {t.shape for name, t in file.tensors.items() if name.startswith("blk.") and len(t.shape) > 1}
         floats = sum(sum(shape[-2:]) * (2 * used if len(shape) > 2 else 1) for shape in shapes)
-        self.working = _SPARE_BYTES + 4 * _WORKING_ROWS * floats + 16 * source.vocabulary
+        self.working = (
+            _SPARE_BYTES + 4 * _WORKING_ROWS * floats + source.vocabulary * (16 if slots == 1 else 144 + 8 * slots)
+        )
 
     def _note(self, size: int, use: Use) -> Buffer:
         self.buffers.append((padded_size(size), use))
@@ -55,7 +57,7 @@ class Survey:
         return sum(size for size, use in self.buffers if use in (uses or (*_MOVABLE, Use.VECTOR)))
 
     def state(self, ctx: int) -> int:
-        return sum(state.bytes(ctx) for state in self._states) + 4 * ctx
+        return self._slots * (sum(state.bytes(ctx) for state in self._states) + 4 * ctx)
 
     def context_in(self, size: int) -> int:
         """The longest that fits, in round numbers."""

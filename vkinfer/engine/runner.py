@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from vkinfer.gpu.device import Device
 from vkinfer.gpu.memory import Arena, Buffer, padded_size
 from vkinfer.gpu.program import Program, run_once
 from vkinfer.gpu.transfer import download
+from vkinfer.ops.arithmetic import power_of_two_from
 from vkinfer.ops.attention import SHALLOW
 from vkinfer.ops.formats import KV_FORMATS
 from vkinfer.ops.sample import NOT_A_NUMBER, RESULT_SLOTS, SETTINGS_BYTES, Sampling, sample
@@ -32,7 +33,8 @@ from vkinfer.progress import Progress, silent
 BATCH_SIZES = (1, 32, 128, LARGEST_BATCH)
 """Steps are recorded for these numbers of tokens. Each has its own tiles, and more would mean more to compile."""
 
-_STEPS_AHEAD = 2  # queued beyond the token that the host waits for, so that the GPU never waits for the host
+MOST_PARALLEL = BATCH_SIZES[1]
+STEPS_AHEAD = 2  # queued beyond the token that the host waits for, so that the GPU never waits for the host
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class StepKind:
     count: int
     depth: int
     every_row: bool = False
+    slot: int = 0
+    joined: int = 0
+    """In a joint step, how many sequences it has a row for."""
 
     @staticmethod
     def of(count: int, position: int, every_row: bool = False) -> "StepKind":
@@ -49,6 +54,17 @@ class StepKind:
         while 2 * depth <= position:
             depth *= 4
         return StepKind(next(size for size in BATCH_SIZES if size >= count), depth, every_row)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A sequence's own buffers, beside its layers' states."""
+
+    batch: Buffer
+    tokens: Buffer
+    settings: Buffer
+    results: Buffer
+    history: History
 
 
 class Runner:
@@ -60,14 +76,18 @@ class Runner:
         kv_type: str = "f16",
         progress: Progress = silent,
         max_memory: int | None = None,
+        parallel: int = 1,
     ) -> None:
-        survey = Survey(file, kv_type)  # a bad file is refused before Vulkan is even started
+        if not 1 <= parallel <= MOST_PARALLEL:
+            raise VkinferError(f"The number of sequences must be from 1 to {MOST_PARALLEL}, not {parallel}.")
+        survey = Survey(file, kv_type, slots=parallel)  # a bad file is refused before Vulkan is even started
         self.progress = progress
         self._programs: dict[StepKind, tuple[Program, Rows]] = {}
+        self._spent: deque[tuple[int, Program]] = deque()
         with ExitStack() as resources:
             self.device = resources.enter_context(closing(Device(device)))
             if (part_bytes := self.device.description.max_allocation) < PART_BYTES:
-                survey = Survey(file, kv_type, part_bytes)
+                survey = Survey(file, kv_type, part_bytes, parallel)
             self.plan = plan(survey, Budget.of(self.device.physical, max_memory), ctx)
             self.ctx, notes = self.plan.ctx, self.plan.notes
             if self.device.capabilities.cpu and device is None:
@@ -89,12 +109,20 @@ class Runner:
                 return (working if use == Use.STATE else weights).allocate(size)
 
             loader = WeightLoader(allocate, part_bytes)
-            self.network = architecture_of(file)(Source(file, loader, KV_FORMATS[kv_type], self.ctx))
+            self.network = architecture_of(file)(Source(file, loader, KV_FORMATS[kv_type], self.ctx, parallel))
             self.workspace = Workspace(self.device, working)
-            self.history = History(self.device, host, self.network.states)
-            self._batch, self._settings = working.allocate(8), working.allocate(SETTINGS_BYTES)
-            self._tokens = working.allocate(4 * (self.ctx + 1))  # the last position samples one more
-            self._results = host.allocate(4 * RESULT_SLOTS)
+            self._batches = working.allocate(8 * (parallel + 1))  # each slot's, then a joint step's
+            self.slots = [
+                Slot(
+                    self._batches.part(8 * index, 8),
+                    self.workspace.allocate(4 * (self.ctx + 1), zeroed=parallel > 1),  # the last position samples too
+                    self.workspace.allocate(SETTINGS_BYTES, zeroed=parallel > 1),
+                    host.allocate(4 * RESULT_SLOTS),
+                    History(self.device, host, states),
+                )
+                for index, states in enumerate(self.network.states)
+            ]
+            self.history = self.slots[0].history
             self._arenas = weights, working
 
             loader.upload(self.device, progress)
@@ -127,17 +155,50 @@ class Runner:
         if checkpoint == len(tokens):
             self.history.save()
         queued = deque([0])  # the submissions that give the next tokens; the first token is there already
-        results, end = self._results.view(np.uint32), len(tokens) + limit
+        end = len(tokens) + limit
         for position in range(len(tokens), end):
-            while len(queued) <= _STEPS_AHEAD and position + len(queued) < end:
+            while len(queued) <= STEPS_AHEAD and position + len(queued) < end:
                 program, _ = self._program(StepKind.of(1, position + len(queued) - 1))
                 self.history.advance(position + len(queued))
                 queued.append(program.submit())
             self.device.wait(queued.popleft())
-            token = int(results[position % RESULT_SLOTS])
-            if token == NOT_A_NUMBER:
-                raise _not_a_number()
-            yield token
+            yield self.token(position)
+
+    def token(self, position: int, slot: int = 0) -> int:
+        """What a step that has finished sampled for this position."""
+        token = int(self.slots[slot].results.view(np.uint32)[position % RESULT_SLOTS])
+        if token == NOT_A_NUMBER:
+            raise _not_a_number()
+        return token
+
+    def read(self, tokens: Sequence[int], start: int, sampling: Sampling, slot: int = 0) -> None:
+        """Process `tokens[start:]`, at most a batch, and sample the next token."""
+        # A prompt's last token gets the same arithmetic whether or not the rest was cached, so seeds reproduce.
+        kind = StepKind.of(max(len(tokens) - start, min(len(tokens), 2)), start)
+        program, _ = self._program(replace(kind, slot=slot))
+        self.set_batch(tokens[start:], start, sampling, slot)
+        program.run()
+
+    def submit_decode(self, positions: dict[int, int]) -> int:
+        """Queue one step for these slots, each of which has its last sampled token at that position."""
+        kind = replace(StepKind.of(1, max(positions.values())), slot=max(positions))
+        if len(positions) > 1:
+            joined = min(power_of_two_from(kind.slot + 1), len(self.slots))
+            kind = StepKind(MOST_PARALLEL, kind.depth, every_row=True, joined=joined)
+        program, _ = self._program(kind)
+        # A sequence that sits out has no token, and what is sampled for it lands where nothing is kept.
+        batches = [(min(slot.history.end + 1, self.ctx), 0) for slot in self.slots] + [(0, kind.joined)]
+        for slot, position in positions.items():
+            batches[slot] = position, 1
+            self.slots[slot].history.advance(position + 1)
+        while len(self._spent) > STEPS_AHEAD + 1:
+            self.device.wait(self._spent[0][0])
+            self._spent.popleft()[1].close()
+        setter = Program(
+            self.device, [Stage("set batches", [Write(np.array(batches, np.uint32).tobytes(), self._batches)])]
+        )
+        self._spent.append((setter.submit(), setter))
+        return program.submit()
 
     def logits(self, tokens: Sequence[int], chunk: int) -> Iterator[NDArray[np.float32]]:
         """From an empty context, the logits of each `chunk` tokens in turn."""
@@ -157,25 +218,37 @@ class Runner:
 
     def build(self, kind: StepKind) -> tuple[Step, Rows]:
         """A step, and where it leaves the logits."""
-        step = Step(self.workspace, self._batch, self._tokens, kind.count, kind.depth, kind.every_row)
+        own = self.slots[kind.slot]
+        step = Step(self.workspace, own.batch, own.tokens, kind.count, kind.depth, kind.every_row, kind.slot)
+        if kind.joined:
+            step.batch = self._batches.part(8 * len(self.slots))
+            step.sequences = [(slot.batch, slot.tokens) for slot in self.slots[: kind.joined]]
         logits = self.network.forward(step)
-        if not kind.every_row:
-            sample(step, logits, self._settings, self._results)
+
+        def choose(one: Step) -> Rows:
+            sample(one, one.own(logits), self.slots[one.slot].settings, self.slots[one.slot].results)
+            return one.own(logits)
+
+        if kind.joined or not kind.every_row:
+            step.each_sequence(choose)
         return step, logits
 
-    def set_batch(self, batch: Sequence[int], start: int, sampling: Sampling | None = None) -> None:
+    def set_batch(self, batch: Sequence[int], start: int, sampling: Sampling | None = None, slot: int = 0) -> None:
+        own = self.slots[slot]
         writes = [
-            Write(struct.pack("II", start, len(batch)), self._batch),
-            Write(np.array(batch, np.uint32).tobytes(), self._tokens.part(4 * start)),
+            Write(struct.pack("II", start, len(batch)), own.batch),
+            Write(np.array(batch, np.uint32).tobytes(), own.tokens.part(4 * start)),
         ]
-        self.history.advance(start + len(batch))
+        own.history.advance(start + len(batch))
         if sampling:
-            writes.append(Write(sampling.pack(self.network.vocabulary), self._settings))
+            writes.append(Write(sampling.pack(self.network.vocabulary), own.settings))
         run_once(self.device, [Stage("set batch", writes)])
 
     def forget_steps(self) -> None:
         """Record every step anew when it is next needed."""
         self.device.finish()
+        while self._spent:
+            self._spent.pop()[1].close()
         while self._programs:
             self._programs.popitem()[1][0].close()
 
@@ -183,12 +256,8 @@ class Runner:
         size, total = BATCH_SIZES[-1], len(tokens) - start
         progress = self.progress if total > size or self.device.capabilities.cpu else silent
         for first in range(start, len(tokens), size):
-            batch = tokens[first : first + size]
-            # A prompt's last token gets the same arithmetic whether or not the rest was cached, so seeds reproduce.
-            program, _ = self._program(StepKind.of(max(len(batch), min(len(tokens), 2)), first))
             progress("Reading the prompt", first - start, total)
-            self.set_batch(batch, first, sampling)
-            program.run()
+            self.read(tokens[: first + size], first, sampling)
         progress("Reading the prompt", total, total)
 
     def _program(self, kind: StepKind) -> tuple[Program, Rows]:

@@ -87,7 +87,7 @@ class Stage:
 
     def accesses(self) -> tuple[list[Buffer], list[Buffer]]:
         """The buffers that it only reads, and those that it writes."""
-        arguments = [argument for command in self.commands for argument in command.arguments]
+        arguments = dict.fromkeys(argument for command in self.commands for argument in command.arguments)
         return [a for a in arguments if isinstance(a, Buffer)], [a.buffer for a in arguments if isinstance(a, Out)]
 
 

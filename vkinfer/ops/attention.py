@@ -143,13 +143,13 @@ def attend(
     step: Step, projections: Rows, preparation: Preparation, cache: KvCache, scale: float, sinks: Buffer | None = None
 ) -> Rows:
     """Also puts the batch's keys and values into the cache. `sinks` are scores times log2(e)."""
-    heads, workspace = cache.heads, step.workspace
+    heads = cache.heads
     seen = min(step.depth + (step.count + 1) // 2, heads.window or cache.capacity)
     tile = step.tile("attention", Attention(heads, cache.format, step.count, step.count == 1 and seen > SHALLOW))
     output = step.rows("attention", step.count, heads.count * heads.size)
-    queries = workspace.scratch("queries", step.count * heads.count * cache.dims * 4)
+    queries = step.scratch("queries", step.count * heads.count * cache.dims * 4)
     slots = step.count * heads.count * tile.splits if tile.splits > 1 else 0
-    partials = workspace.scratch("partial attention", slots * (cache.dims + 4) * 4)
+    partials = step.scratch("partial attention", slots * (cache.dims + 4) * 4)
     constants: dict[str, Constant] = {
         **preparation.constants(heads, projections),
         "Kv": cache.format.slang_type,

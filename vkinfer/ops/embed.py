@@ -9,16 +9,14 @@ from vkinfer.ops.weights import Matrix
 
 
 def embed(step: Step, table: Matrix, scale: float = 1, name: str = "residual") -> Rows:
-    rows = step.rows(name, step.count, table.columns)
-    _look_up(step, table, rows, scale, positions=False)
-    return rows
+    return step.each_sequence(lambda one: _look_up(one, table, one.rows(name, one.count, table.columns), scale))
 
 
 def add_positions(step: Step, table: Matrix, rows: Rows) -> None:
-    _look_up(step, table, rows, 1, positions=True)
+    step.each_sequence(lambda one: _look_up(one, table, one.own(rows), positions=True))
 
 
-def _look_up(step: Step, table: Matrix, rows: Rows, scale: float, positions: bool) -> None:
+def _look_up(step: Step, table: Matrix, rows: Rows, scale: float = 1, positions: bool = False) -> Rows:
     threads = step.threads(128)
     dispatches = [
         Dispatch(
@@ -29,6 +27,7 @@ def _look_up(step: Step, table: Matrix, rows: Rows, scale: float, positions: boo
         for part in table.parts
     ]
     step.add("embed", *dispatches, bytes=rows.buffer.size)
+    return rows
 
 
 def wanted_rows(step: Step, rows: Rows, name: str = "last row") -> Rows:

@@ -59,8 +59,8 @@ def sample(step: Step, logits: Rows, settings: Buffer, results: Buffer) -> None:
     """Append a token to the sequence, make it the batch, and leave it in `results` for the host."""
     capabilities = step.workspace.capabilities
     threads = PENALTY_WINDOW if capabilities.cpu else step.threads(256)
-    peaks = step.workspace.scratch("peaks", threads * 4)
-    overflow = step.workspace.scratch("candidates", logits.columns * 8)
+    peaks = step.scratch("peaks", threads * 4)
+    overflow = step.scratch("candidates", logits.columns * 8)
     constants = {"THREADS": threads, "VOCABULARY": logits.columns}
     step.add(
         "sample peaks",

@@ -1,6 +1,7 @@
 """One pass of a model over a batch of tokens, as a list of stages that ops add to."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from vkinfer.gpu.commands import Dispatch, Stage
@@ -50,6 +51,12 @@ class Step:
     """About how many positions come before the batch. It chooses tiles and estimates work, and limits nothing."""
     every_row: bool = False
     """Whether logits are wanted for each token, rather than for the last."""
+    slot: int = 0
+    """Which of the model's sequences it is."""
+    sequences: Sequence[tuple[Buffer, Buffer]] = ()
+    """In a *joint* step, row i is the next token of the sequence in slot i. These are their batches and tokens."""
+    whole: "Step | None" = None
+    """The joint step that this is one row of."""
     stages: list[Stage] = field(default_factory=list)
     problems: dict[Problem[Any], str] = field(default_factory=dict)
     """Those that needed a tile, each with the name of a layer that has it."""
@@ -59,7 +66,33 @@ class Step:
         return self.workspace.tile(problem)
 
     def rows(self, name: str, count: int, columns: int, zeroed: bool = False) -> Rows:
+        if self.whole:
+            return self.own(self.whole.rows(name, self.whole.count, columns))
         return Rows(self.workspace.scratch(name, count * round_up(columns, GROUP) * 4, zeroed), count, columns)
+
+    def scratch(self, name: str, size: int) -> Buffer:
+        """For an op's own use. The rows of a joint step run side by side, so each has its own."""
+        return self.workspace.scratch(f"{name} {self.slot}" if self.whole else name, size)
+
+    def own(self, rows: Rows) -> Rows:
+        """This sequence's share of the rows."""
+        size = 4 * rows.stride
+        return Rows(rows.buffer.part(self.slot * size, size), 1, rows.columns) if self.whole else rows
+
+    def each_sequence(self, op: Callable[["Step"], Rows]) -> Rows:
+        """Add an op that depends on the sequence. In a joint step it is a decode for each, all in the same stages."""
+        if not self.sequences:
+            return op(self)
+        alone = replace(self, count=1, sequences=(), whole=self)
+        steps = [
+            replace(alone, batch=batch, tokens=tokens, slot=slot, stages=[])
+            for slot, (batch, tokens) in enumerate(self.sequences)
+        ]
+        first, *_ = [op(step) for step in steps]
+        for stages in zip(*(step.stages for step in steps), strict=True):
+            commands, one = [command for stage in stages for command in stage.commands], stages[0]
+            self.stages.append(Stage(one.name, commands, one.bytes * len(steps), one.flops * len(steps)))
+        return Rows(replace(first.buffer, size=first.buffer.size * self.count), self.count, first.columns)
 
     def add(self, name: str, *dispatches: Dispatch, bytes: int = 0, flops: int = 0) -> None:
         self.stages.append(Stage(name, dispatches, bytes, flops))
