@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from vkinfer.cli import bench, chat, convert, devices, info, models, perplexity, run, tune
+from vkinfer.cli import bench, chat, check, convert, devices, info, models, perplexity, run, tune
 from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import complain, say, use_utf8, write
 from vkinfer.errors import VkinferError, VkinferWarning
@@ -30,6 +30,7 @@ for command in (
     convert.convert,
     info.info,
     devices.devices,
+    check.check,
     tune.tune,
 ):
     app.command()(command)

@@ -23,6 +23,8 @@ def describe(device: "DeviceSummary") -> str:
         rows.append(["memory", byte_size(device.memory)])
         rows.append(["in use", ", ".join(device.features) or "no optional capability"])
         rows.append(["quirks", ", ".join(device.quirks) or "none"])
+        if device.remedies:
+            rows.append(["remedies", f"{device.remedies} (found by checking it; `vkinfer check` starts afresh)"])
     else:
         rows.append(["unusable", "it lacks Vulkan 1.2 or buffer device addresses"])
     return f"{device.index}: {device.name}{' (default)' * device.default}\n" + indent(plain_table(rows, "<<"), "   ")

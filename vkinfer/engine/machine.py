@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from vkinfer.engine.plan import Budget, Plan, Survey, plan
 from vkinfer.files.gguf import GgufFile
-from vkinfer.gpu.capabilities import Capabilities, configured_capabilities
+from vkinfer.gpu.capabilities import Capabilities, as_variables, configured_capabilities
 from vkinfer.gpu.description import Description
+from vkinfer.gpu.device import find_device
+from vkinfer.gpu.findings import recall
 from vkinfer.gpu.physical import physical_devices
-from vkinfer.gpu.ranking import choose, rank
+from vkinfer.gpu.ranking import rank
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class DeviceSummary:
     features: list[str]
     """The optional capabilities in use, by the names that `VKINFER_DISABLE` takes."""
     quirks: list[str]
+    remedies: str
+    """Those that checking the device has found, as the variables that would do the same."""
 
 
 def list_devices() -> list[DeviceSummary]:
@@ -42,14 +46,15 @@ def summarize(devices: list[Description]) -> list[DeviceSummary]:
                 memory=device.memory,
                 usable=device.usable,
                 default=device in best,
-                features=_features(capabilities),
+                features=features(capabilities),
                 quirks=list(capabilities.quirks),
+                remedies=as_variables(recall(device).remedies),
             )
         )
     return summaries
 
 
-def _features(capabilities: Capabilities) -> list[str]:
+def features(capabilities: Capabilities) -> list[str]:
     shape = capabilities.coopmat
     in_use = {
         f"subgroups of {capabilities.subgroup_size}": capabilities.subgroup_size > 1,
@@ -67,6 +72,6 @@ def plan_for(
 ) -> tuple[str, Budget, Plan]:
     """The device's name, what it has free, and how loading the file would use that."""
     Survey(file, kv_type)  # the file's faults come before the machine's
-    chosen = choose([physical.description for physical in physical_devices()], device)
+    chosen = find_device(device)
     budget = Budget.of(physical_devices()[chosen.index], max_memory)
     return chosen.name, budget, plan(Survey(file, kv_type, chosen.max_allocation), budget, ctx)

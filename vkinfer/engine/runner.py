@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from vkinfer.arch import architecture_of
 from vkinfer.arch.source import Source
+from vkinfer.engine.check.first_use import probed_capabilities
 from vkinfer.engine.history import History
 from vkinfer.engine.plan import Budget, Survey, plan
 from vkinfer.errors import VkinferError, VkinferWarning
@@ -85,7 +86,7 @@ class Runner:
         self._programs: dict[StepKind, tuple[Program, Rows]] = {}
         self._spent: deque[tuple[int, Program]] = deque()
         with ExitStack() as resources:
-            self.device = resources.enter_context(closing(Device(device)))
+            self.device = resources.enter_context(closing(Device(device, probed_capabilities(device, progress))))
             if (part_bytes := self.device.description.max_allocation) < PART_BYTES:
                 survey = Survey(file, kv_type, part_bytes, parallel)
             self.plan = plan(survey, Budget.of(self.device.physical, max_memory), ctx)

@@ -1,4 +1,4 @@
-"""What kernels may use on a device: what it offers, less its quirks and what the user switched off."""
+"""What kernels may use on a device: what it offers, less its quirks, its faults and what the user switched off."""
 
 import os
 from collections.abc import Collection
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from vkinfer.errors import VkinferError
 from vkinfer.gpu.description import Description, Kind, MatrixShape
+from vkinfer.gpu.findings import recall
 from vkinfer.gpu.quirks import QUIRKS
 
 SWITCHES = ("coopmat", "subgroups", "int-dot", "fp16", "bf16")
@@ -63,11 +64,23 @@ def capabilities(device: Description, disabled: Collection[str] = (), forced: Co
     )
 
 
-def configured_capabilities(device: Description) -> Capabilities:
-    """`capabilities` under the user's `VKINFER_DISABLE` and `VKINFER_QUIRKS`."""
-    return capabilities(
-        device, _names("VKINFER_DISABLE", SWITCHES), _names("VKINFER_QUIRKS", [quirk.name for quirk in QUIRKS])
-    )
+def configured_capabilities(device: Description, remedies: Collection[str] | None = None) -> Capabilities:
+    """`capabilities` under the user's `VKINFER_DISABLE` and `VKINFER_QUIRKS`, and further switches and quirks.
+
+    Unless they are given, those `remedies` are the ones that checking the device has found.
+    """
+    remedies = recall(device).remedies if remedies is None else remedies
+    disabled = [*_names("VKINFER_DISABLE", SWITCHES), *(name for name in remedies if name in SWITCHES)]
+    return capabilities(device, disabled, [*_names("VKINFER_QUIRKS", [quirk.name for quirk in QUIRKS]), *remedies])
+
+
+def as_variables(remedies: Collection[str]) -> str:
+    """The environment variables that have the same effect."""
+    variables = {
+        "VKINFER_DISABLE": [name for name in remedies if name in SWITCHES],
+        "VKINFER_QUIRKS": [name for name in remedies if name not in SWITCHES],
+    }
+    return " ".join(f"{variable}={','.join(names)}" for variable, names in variables.items() if names)
 
 
 def _subgroup_size(device: Description) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from vkinfer.gpu.api import Handle, check, create, ffi, lib, vk
 from vkinfer.gpu.capabilities import Capabilities, configured_capabilities
+from vkinfer.gpu.description import Description
 from vkinfer.gpu.physical import physical_devices
 from vkinfer.gpu.pipelines import Pipelines
 from vkinfer.gpu.ranking import choose
@@ -11,11 +12,15 @@ from vkinfer.gpu.ranking import choose
 _POLL_NANOSECONDS = 100_000_000  # waits return to Python this often, so that Ctrl-C is answered
 
 
+def find_device(wanted: int | str | None) -> Description:
+    return choose([physical.description for physical in physical_devices()], wanted)
+
+
 class Device:
     """Submissions are numbered by a timeline semaphore: `submit` returns the number, and `wait` takes it."""
 
     def __init__(self, wanted: int | str | None = None, capabilities: Capabilities | None = None) -> None:
-        self.description = choose([physical.description for physical in physical_devices()], wanted)
+        self.description = find_device(wanted)
         self.capabilities = capabilities or configured_capabilities(self.description)
         self.physical = physical_devices()[self.description.index]
 

@@ -1,0 +1,24 @@
+"""The whole check, which replaces all that was known of a device."""
+
+from vkinfer.engine.check import layers, multiplications, sequences
+from vkinfer.engine.check.diagnosis import Diagnosis
+from vkinfer.engine.check.probes import PROBES
+from vkinfer.gpu.capabilities import configured_capabilities
+from vkinfer.gpu.device import find_device
+from vkinfer.gpu.findings import Findings, recall, remember
+from vkinfer.progress import Progress, silent
+
+CASES = (*PROBES, *multiplications.CASES, *sequences.CASES, *layers.CASES)
+
+
+def check_device(wanted: int | str | None, progress: Progress = silent) -> Diagnosis:
+    device = find_device(wanted)
+    # A remedy that the user's own switches make idle can't be put to the test, so it stays.
+    afresh = configured_capabilities(device, [])
+    kept = [name for name in recall(device).remedies if configured_capabilities(device, [name]) == afresh]
+    diagnosis = Diagnosis(device, kept, progress)
+    diagnosis.examine(PROBES)  # a fault here would break most kernels, and is far cheaper to mend on these few
+    diagnosis.examine(CASES)
+    passed = not set(diagnosis.wrong) & set(PROBES)
+    remember(device, Findings(diagnosis.remedies, [repr(diagnosis.capabilities)] if passed else []))
+    return diagnosis

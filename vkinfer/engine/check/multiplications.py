@@ -1,0 +1,60 @@
+"""The cases that multiply by weights. Ops choose kernels and tiles as for a model, so the sizes choose among them."""
+
+from functools import partial
+
+import numpy as np
+
+from vkinfer.engine.check.formulas import EPSILON, rms_norm, silu, softmax
+from vkinfer.engine.check.stand import Case, Stand, Trial, reader, tokens_for
+from vkinfer.engine.check.tensors import random_weights
+from vkinfer.ops import epilogues
+from vkinfer.ops.epilogues import Activation
+from vkinfer.ops.experts import into_experts, out_of_experts, route
+from vkinfer.ops.linear import linear
+from vkinfer.ops.norm import Norm
+from vkinfer.ops.step import LARGEST_BATCH
+
+
+def _linear(format: str, rows: int, columns: int, count: int, stand: Stand) -> Trial:
+    """With a norm before it and a residual after it."""
+    rng, used = np.random.default_rng(0), tokens_for(count)
+    tensor, weights = random_weights(format, rows, columns)
+    x, residual, gains = rng.normal(size=(used, columns)), rng.normal(size=(used, rows)), rng.uniform(0.5, 1.5, columns)
+    step, y, norm = stand.step(count, used), stand.rows(residual, count), Norm(stand.put(gains), EPSILON)
+    linear(step, "linear", stand.rows(x, count), stand.loader.stacked(tensor), epilogues.accumulate(y), norm)
+    return Trial(step.stages, reader(y, used), residual + rms_norm(x) * gains @ weights.T)
+
+
+def _experts(format: str, count: int, stand: Stand) -> Trial:
+    """Routing, a gated layer into the chosen experts, and the layer out of them."""
+    rng, used = np.random.default_rng(0), tokens_for(count)
+    experts, choices, width, hidden = 6, 2, 128, 96
+    x, scores = rng.normal(0, width**-0.5, (used, width)), rng.normal(size=(used, experts))
+    (gate, gates), (up, ups) = (random_weights(format, experts * hidden, width, seed) for seed in (1, 2))
+    down, downs = random_weights(format, experts * width, hidden, 3)
+
+    step, y = stand.step(count, used), stand.blank(count, width)
+    routing = route(step, stand.rows(scores, count), experts, choices)
+    between = routing.hidden(step, hidden)
+    gated = epilogues.gated(between, Activation.SILU, weights=routing.weights)
+    into_experts(step, "in", stand.rows(x, count), stand.loader.experts([[gate, up]], experts), routing, gated)
+    out_of_experts(step, "out", between, stand.loader.experts([[down]], experts), routing, epilogues.store(y))
+
+    shares = softmax(np.where(scores >= np.sort(scores)[:, [-choices]], scores, -np.inf))
+    inner = (silu(x @ gates.T) * (x @ ups.T)).reshape(used, experts, hidden)
+    expected = np.einsum("te,teh,ewh->tw", shares, inner, downs.reshape(experts, width, hidden))
+    return Trial(step.stages, reader(y, used), expected, multiplications=2)
+
+
+_SMALL, _LARGE = (150, 512), (150, 4096)  # as rows and columns
+
+CASES = (
+    *(Case("mat-vec", name, partial(_linear, name, *_SMALL, 1)) for name in ("F16", "Q4_K", "Q6_K", "IQ2_XS", "TQ2_0")),
+    Case("mat-vec", "Q8_0, long rows", partial(_linear, "Q8_0", *_LARGE, 1)),
+    Case("matmul", "F16, 32 tokens", partial(_linear, "F16", *_SMALL, 32)),
+    Case("matmul", "BF16, 32 tokens", partial(_linear, "BF16", *_SMALL, 32)),
+    Case("matmul", "Q4_K, 32 tokens", partial(_linear, "Q4_K", *_SMALL, 32)),
+    Case("matmul", f"Q8_0, long rows, {LARGEST_BATCH} tokens", partial(_linear, "Q8_0", *_LARGE, LARGEST_BATCH)),
+    Case("experts", "MXFP4, decode", partial(_experts, "MXFP4", 1)),
+    Case("experts", "MXFP4, prefill", partial(_experts, "MXFP4", 32)),
+)
