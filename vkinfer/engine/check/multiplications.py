@@ -6,7 +6,7 @@ import numpy as np
 
 from vkinfer.engine.check.formulas import EPSILON, rms_norm, silu, softmax
 from vkinfer.engine.check.stand import Case, Stand, Trial, reader, tokens_for
-from vkinfer.engine.check.tensors import random_weights
+from vkinfer.engine.check.tensors import random_weights, whole_steps
 from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
 from vkinfer.ops.experts import into_experts, out_of_experts, route
@@ -14,12 +14,15 @@ from vkinfer.ops.linear import linear
 from vkinfer.ops.norm import Norm
 from vkinfer.ops.step import LARGEST_BATCH
 
+_INT8_STEPS = 127
+
 
 def _linear(format: str, rows: int, columns: int, count: int, stand: Stand) -> Trial:
     """With a norm before it and a residual after it."""
     rng, used = np.random.default_rng(0), tokens_for(count)
     tensor, weights = random_weights(format, rows, columns)
-    x, residual, gains = rng.normal(size=(used, columns)), rng.normal(size=(used, rows)), rng.uniform(0.5, 1.5, columns)
+    residual, gains = rng.normal(size=(used, rows)), rng.uniform(0.5, 1.5, columns)
+    x = whole_steps(rng, _INT8_STEPS, (used, columns)) / gains
     step, y, norm = stand.step(count, used), stand.rows(residual, count), Norm(stand.put(gains), EPSILON)
     linear(step, "linear", stand.rows(x, count), stand.loader.stacked(tensor), epilogues.accumulate(y), norm)
     return Trial(step.stages, reader(y, used), residual + rms_norm(x) * gains @ weights.T)
@@ -29,7 +32,7 @@ def _experts(format: str, count: int, stand: Stand) -> Trial:
     """Routing, a gated layer into the chosen experts, and the layer out of them."""
     rng, used = np.random.default_rng(0), tokens_for(count)
     experts, choices, width, hidden = 6, 2, 128, 96
-    x, scores = rng.normal(0, width**-0.5, (used, width)), rng.normal(size=(used, experts))
+    x, scores = whole_steps(rng, _INT8_STEPS, (used, width)) / 8, rng.normal(size=(used, experts))
     (gate, gates), (up, ups) = (random_weights(format, experts * hidden, width, seed) for seed in (1, 2))
     down, downs = random_weights(format, experts * width, hidden, 3)
 

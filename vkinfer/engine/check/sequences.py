@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 
 from vkinfer.engine.check.formulas import EPSILON, rms_norm, sigmoid, silu, softmax
-from vkinfer.engine.check.stand import Array, Case, Stand, Trial, reader, tokens_for
+from vkinfer.engine.check.stand import Case, Stand, Trial, reader, tokens_for
+from vkinfer.engine.check.tensors import whole_steps
 from vkinfer.ops.attention import SHALLOW, attend
 from vkinfer.ops.delta_net import DeltaShape, DeltaState, delta_net
-from vkinfer.ops.formats import GROUP, KV_FORMATS
+from vkinfer.ops.formats import KV_FORMATS
 from vkinfer.ops.heads import Preparation, Rope
 from vkinfer.ops.kv_cache import Heads, KvCache
 from vkinfer.ops.norm import Norm
@@ -22,7 +23,7 @@ def _attention(kv_type: str, heads: Heads, rotary: bool, count: int, start: int,
     rng, used, format = np.random.default_rng(0), tokens_for(count), KV_FORMATS[kv_type]
     end = start + used
     queries = rng.normal(0, 2, (end, heads.count, heads.size))
-    keys, values = _held_exactly(rng, format.bits, (2, end, heads.kv_count, heads.size))
+    keys, values = whole_steps(rng, 8 if format.bits == 4 else 128, (2, end, heads.kv_count, heads.size))
     projections = np.concatenate([queries, keys, values], axis=1).reshape(end, -1)
     preparation = Preparation()
     if rotary:
@@ -43,14 +44,6 @@ def _attention(kv_type: str, heads: Heads, rotary: bool, count: int, start: int,
     expected = np.einsum("htk,khd->thd", weights, values).reshape(used, -1)
     fill = earlier.stages[0]  # the cache needs no more of that step
     return Trial([fill, *step.stages], reader(output, used), expected, rounding=_TURNED_KEYS * rotary)
-
-
-def _held_exactly(rng: np.random.Generator, bits: int, shape: tuple[int, ...]) -> Array:
-    """Whole steps, with one peak in every group. A cache loses nothing of them, so its rounding hides no fault."""
-    peak = 8 if bits == 4 else 128
-    steps = rng.integers(1 - peak, peak, shape)
-    steps[..., ::GROUP] = rng.choice([-peak, peak], steps[..., ::GROUP].shape)
-    return steps / peak
 
 
 def _delta_net(count: int, stand: Stand) -> Trial:

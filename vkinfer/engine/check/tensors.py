@@ -1,4 +1,4 @@
-"""Random weights in any format, with their values according to `gguf`."""
+"""Random weights in any format, and random activations that survive being quantized."""
 
 from functools import cache
 
@@ -10,10 +10,11 @@ from vkinfer.files.gguf import Tensor
 from vkinfer.ops.formats import FORMATS
 
 _DRAWN_BLOCKS = 4096
+_SCALED_TOGETHER = 16  # the fewest values that share a scale, in staged activations or a KV cache
 
 
 def random_weights(format: str, rows: int, columns: int, seed: int = 0) -> tuple[Tensor, Array]:
-    """The weights are of the order of 1."""
+    """A tensor with weights of the order of 1, and their values according to `gguf`."""
     rng, kind = np.random.default_rng(seed), GGMLQuantizationType[format]
     if FORMATS[format].quantized:
         data = rng.choice(_blocks(kind), rows * columns // GGML_QUANT_SIZES[kind][0])
@@ -21,6 +22,17 @@ def random_weights(format: str, rows: int, columns: int, seed: int = 0) -> tuple
         data = quants.quantize(rng.normal(size=(rows, columns)).astype(np.float32), kind)
     data = data.view(np.uint8).reshape(rows, -1)
     return Tensor(format, (rows, columns), kind, data.ravel()), quants.dequantize(data, kind).astype(np.float64)
+
+
+def whole_steps(rng: np.random.Generator, steps: int, shape: tuple[int, ...]) -> Array:
+    """Multiples of 1 / `steps`, with a peak of 1 or -1 among those that share a scale.
+
+    Quantizing to that many steps loses nothing of them, so rounding neither hides a fault nor passes for one.
+    """
+    values = rng.integers(1 - steps, steps, shape) / steps
+    signs = rng.choice([-1, 1], (*shape[:-1], 1))  # a KV cache can't hold both peaks
+    values[..., ::_SCALED_TOGETHER] = signs
+    return values
 
 
 @cache
