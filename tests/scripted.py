@@ -36,6 +36,7 @@ def write_scripted(
     add_bos=False,
     architecture="llama",
     controls=(),
+    ctx=CONTEXT,
     customize=None,
     **options,
 ):
@@ -60,7 +61,7 @@ def write_scripted(
     writer = GGUFWriter(path, architecture, **options)
     writer.add_name(name)
     writer.add_block_count(1)
-    writer.add_context_length(CONTEXT)
+    writer.add_context_length(ctx)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(WIDTH)
     writer.add_head_count(1)

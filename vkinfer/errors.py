@@ -5,5 +5,9 @@ class VkinferError(Exception):
     """Base of every error that a user can cause. The message names the cause and, where there is one, the remedy."""
 
 
+class PromptTooLong(VkinferError):
+    """The context can't hold it. Clients of the server answer this by shortening their history."""
+
+
 class VkinferWarning(UserWarning):
     """Something that a user should know although the work goes on. The command line prints it on standard error."""

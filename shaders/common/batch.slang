@@ -6,6 +6,7 @@ public struct Batch
 {
     /// The position of row 0 in the sequence.
     public uint start;
-    /// Rows in use. A step is recorded for a number of rows, and may be run with fewer.
+    /// Rows in use. A step is recorded for a number of rows, and may be run with fewer. A sequence that sits
+    /// out a joint step has none.
     public uint count;
 }

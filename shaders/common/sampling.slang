@@ -28,6 +28,13 @@ public struct Settings
     public float repeatPenalty;
     public uint seedLow;
     public uint seedHigh;
+    /// Taken from a token's logit once if the reply has it, and for each time that it does.
+    public float presencePenalty;
+    public float frequencyPenalty;
+    /// The position at which the reply starts.
+    public uint replyStart;
+    /// Whether the mask applies.
+    public uint masked;
 }
 
 public struct Sampling
@@ -39,6 +46,8 @@ public struct Sampling
     public float* logits;
     /// Each chunk's largest logit.
     public float* peaks;
+    /// Two words for each token of the vocabulary, for a kernel's own use.
+    public uint* spare;
 
     /// The logits of four tokens, with NO_LOGIT past the vocabulary.
     public float4 quad(uint index)

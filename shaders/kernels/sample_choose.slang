@@ -14,8 +14,6 @@ extern static const uint RESULT_SLOTS;
 struct Arguments
 {
     Sampling sampling;
-    /// (token, logit) for those that don't fit in shared memory.
-    uint* overflow;
     /// Where the host reads the token, at its position modulo RESULT_SLOTS: ~0 if the logits were not numbers.
     uint* results;
 };
@@ -36,7 +34,8 @@ groupshared uint2 measured[THREADS];
 groupshared uint histograms[DIGITS * BINS];
 groupshared uint winner;
 
-uint2 candidate(uint i) { return i < SHARED_CANDIDATES ? candidates[i] : load2(arguments.overflow + 2 * i); }
+/// (token, logit)
+uint2 candidate(uint i) { return i < SHARED_CANDIDATES ? candidates[i] : load2(arguments.sampling.spare + 2 * i); }
 
 /// An integer that sorts as the float does, and back.
 uint toKey(float value) { return asuint(value) ^ (uint(asint(value) >> 31) | 0x80000000); }
@@ -171,7 +170,7 @@ void addCandidates(uint quad, float4 logits, float least)
         if (slot < SHARED_CANDIDATES)
             candidates[slot] = entry;
         else
-            store2(arguments.overflow + 2 * slot, entry);
+            store2(arguments.sampling.spare + 2 * slot, entry);
     }
 }
 
@@ -254,6 +253,8 @@ void main(uint localIndex: SV_GroupIndex)
 {
     let thread = threadIndex(localIndex);
     let sampling = arguments.sampling;
+    if (sampling.batch->count == 0)
+        return;
     let settings = *sampling.settings;
     let position = sampling.batch->start + sampling.batch->count;
     let peak = sampling.peaks[thread];

@@ -1,42 +1,83 @@
-// The first half of sampling, a workgroup for each chunk of the vocabulary: applies the repeat penalty to its logits,
-// in place, and finds the largest.
+// The first half of sampling, a workgroup for each chunk of the vocabulary: applies the penalties and the mask to its
+// logits, in place, and finds the largest.
 import common.sampling;
 
-/// The penalty applies once to each token among this many latest ones. At most THREADS.
+/// The repeat penalty applies once to each token among this many latest ones. At most THREADS.
 extern static const uint PENALTY_WINDOW;
 
-[vk::push_constant] Sampling arguments;
+struct Arguments
+{
+    Sampling sampling;
+    /// A bit for each token that may be chosen.
+    uint* mask;
+};
+[vk::push_constant] Arguments arguments;
 
 groupshared float1 scratch[THREADS];
 
-void penalize(uint chunk, uint thread)
+bool inChunk(uint token, uint chunk) { return token / (4 * CHUNK_QUADS) == chunk; }
+
+void penalizeRecent(Sampling sampling, float penalty, uint length, uint chunk, uint thread)
 {
-    let penalty = arguments.settings->repeatPenalty;
-    if (penalty == 1)
-        return;
-    let length = arguments.batch->start + arguments.batch->count;
-    let token = thread < min(length, PENALTY_WINDOW) ? arguments.tokens[length - 1 - thread] : ~0u;
-    let mine = token / (4 * CHUNK_QUADS) == chunk;
-    let logit = mine ? arguments.logits[token] : 0;
+    let token = thread < min(length, PENALTY_WINDOW) ? sampling.tokens[length - 1 - thread] : ~0u;
+    let logit = inChunk(token, chunk) ? sampling.logits[token] : 0;
     AllMemoryBarrierWithGroupSync();  // threads with the same token all read first, and so write the same
-    if (mine)
-        arguments.logits[token] = logit > 0 ? logit / penalty : logit * penalty;
+    if (inChunk(token, chunk))
+        sampling.logits[token] = logit > 0 ? logit / penalty : logit * penalty;
     AllMemoryBarrierWithGroupSync();
+}
+
+/// Three passes over the reply: clear its tokens' counts, count, and let the first thread to take a count apply it.
+/// Nothing is kept between steps, so going back to an earlier position needs no undoing.
+void penalizeReply(Sampling sampling, Settings settings, uint length, uint chunk, uint thread)
+{
+    for (uint pass = 0; pass < 3; pass++)
+    {
+        for (uint position = settings.replyStart + thread; position < length; position += THREADS)
+        {
+            let token = sampling.tokens[position];
+            if (!inChunk(token, chunk))
+                continue;
+            uint count;
+            if (pass == 1)
+                InterlockedAdd(sampling.spare[token], 1, count);
+            else
+                InterlockedExchange(sampling.spare[token], 0, count);
+            if (pass == 2 && count > 0)
+                sampling.logits[token] -= settings.presencePenalty + settings.frequencyPenalty * count;
+        }
+        AllMemoryBarrierWithGroupSync();
+    }
 }
 
 [numthreads(THREADS, 1, 1)]
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
     let thread = threadIndex(localIndex);
-    penalize(workgroup.x, thread);
+    let sampling = arguments.sampling;
+    let batch = *sampling.batch;
+    let settings = *sampling.settings;
+    if (batch.count == 0)
+        return;
+    if (settings.repeatPenalty != 1)
+        penalizeRecent(sampling, settings.repeatPenalty, batch.start + batch.count, workgroup.x, thread);
+    if (settings.presencePenalty != 0 || settings.frequencyPenalty != 0)
+        penalizeReply(sampling, settings, batch.start + batch.count, workgroup.x, thread);
+
     float peak = NO_LOGIT;
-    for (uint quad = thread; quad < CHUNK_QUADS; quad += THREADS)
+    for (uint i = thread; i < CHUNK_QUADS; i += THREADS)
     {
-        let logits = arguments.quad(workgroup.x * CHUNK_QUADS + quad);
+        let quad = workgroup.x * CHUNK_QUADS + i;
+        var logits = sampling.quad(quad);
         let finite = (asuint(logits) & 0x7f800000) != 0x7f800000;  // by bits: drivers may assume that floats are finite
+        if (settings.masked != 0 && 4 * quad < VOCABULARY)
+        {
+            logits = select((arguments.mask[quad / 8] >> quad % 8 * 4 & uint4(1, 2, 4, 8)) != 0, logits, NO_LOGIT);
+            store4(sampling.logits + 4 * quad, logits);
+        }
         peak = max(peak, all(finite) ? largest(logits) : BROKEN);
     }
     peak = reduce<Max, 1, THREADS>(peak, thread, scratch);
     if (thread == 0)
-        arguments.peaks[workgroup.x] = peak;
+        sampling.peaks[workgroup.x] = peak;
 }

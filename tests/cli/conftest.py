@@ -73,20 +73,16 @@ def hello(scripted):
 def prompts(monkeypatch):
     """What reaches the device: the text of each prompt, and the end of it that was not in the cache."""
     from vkinfer.engine.model import Model
-    from vkinfer.engine.runner import Runner
 
-    seen, tokenizers = [], []
+    seen = []
 
-    def pieces(model, *arguments, original=Model.pieces, **options):
-        tokenizers.append(model.tokenizer)
-        return original(model, *arguments, **options)
-
-    def generate(runner, tokens, start, *rest, original=Runner.generate):
-        seen.append(Prompt(tokenizers[-1].decode(tokens), tokenizers[-1].decode(tokens[start:])))
-        return original(runner, tokens, start, *rest)
+    def pieces(model, generation, original=Model.pieces):
+        for index, piece in enumerate(original(model, generation)):
+            if index == 0:
+                seen.append(Prompt(*(model.tokenizer.decode(generation.prompt[at:]) for at in (0, generation.reused))))
+            yield piece
 
     monkeypatch.setattr(Model, "pieces", pieces)
-    monkeypatch.setattr(Runner, "generate", generate)
     return seen
 
 

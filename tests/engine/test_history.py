@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.engine.models import DATA, ids, load
-from vkinfer.engine.runner import Runner
+from vkinfer.engine.history import History
 
 RNG = np.random.default_rng(0)
 HISTORY, QUESTION, REWRITTEN = (RNG.integers(3, 320, size).tolist() for size in (60, 25, 9))
@@ -15,11 +15,11 @@ def read(monkeypatch):
     """The positions at which prompts were taken up."""
     starts = []
 
-    def generate(runner, tokens, start, *options, original=Runner.generate):
-        starts.append(start)
-        return original(runner, tokens, start, *options)
+    def resume(history, wanted, original=History.resume):
+        starts.append(original(history, wanted))
+        return starts[-1]
 
-    monkeypatch.setattr(Runner, "generate", generate)
+    monkeypatch.setattr(History, "resume", resume)
     return starts
 
 

@@ -9,10 +9,8 @@ from vkinfer import VkinferError
 from vkinfer.engine.bench import Test as Benchmark
 from vkinfer.engine.bench import tokens_per_second
 from vkinfer.engine.model import Model
-from vkinfer.engine.runner import MOST_PARALLEL, StepKind
-from vkinfer.engine.scheduler import POLITE_CHUNK, Scheduler
+from vkinfer.engine.scheduler import POLITE_CHUNK
 from vkinfer.files.gguf import read_gguf
-from vkinfer.gpu.transfer import download
 from vkinfer.ops.sample import Sampling
 
 
@@ -48,13 +46,12 @@ def test_logits_do_not_depend_on_neighbours_in_any_kind_of_layer(name):
     with load(DATA / f"{name}.gguf") as model:
         runner, texts = model.runner, [prompt(length) for length in (3, 20, 11)]
         for slot, text in enumerate(texts):
-            runner.read(text, 0, Sampling(temperature=100, seed=slot), slot)
-        _, rows = runner.build(StepKind(MOST_PARALLEL, 0, every_row=True, joined=3))
+            runner.read(text, 0, Sampling(temperature=100, seed=slot).pack(320), slot)
         for slots in [(0, 1, 2), (0, 2), (1,), (1, 2), (0, 1), (0, 1, 2)]:
             for slot in slots:
                 texts[slot].append(runner.token(len(texts[slot]), slot))
             runner.device.wait(runner.submit_decode({slot: len(texts[slot]) - 1 for slot in slots}))
-        last = download(runner.device, rows.buffer).view(np.float32).reshape(rows.count, -1)[:3, : rows.columns]
+        last = np.array([runner.last_logits(slot) for slot in range(3)])
         assert error(last, np.array([model.logits(text)[-1] for text in texts])) <= TOLERANCE
 
 
@@ -63,7 +60,7 @@ def test_requests_join_and_leave(name):
     with load(DATA / f"{name}.gguf") as model:
         plans = [(5, 20, 0), (30, 3, 0), (1, 14, 2), (20, 1, 3), (29, 9, 3), (9, 12, 11)]  # prompt, reply, arrival
         arrivals = {model.prepare(prompt(size), n, temperature=0, is_reply=True): at for size, n, at in plans}
-        for generation, tokens in serve(Scheduler(model), arrivals).items():
+        for generation, tokens in serve(model.scheduler, arrivals).items():
             assert_greedy(model, generation, tokens)
 
 
@@ -74,7 +71,7 @@ def test_each_request_has_its_own_sampling():
             {"seed": 2, "temperature": 2},
             {"temperature": 0, "repeat_penalty": 9},
         ]
-        together = serve(Scheduler(model), {model.prepare(prompt(4), 6, **options): 0 for options in settings})
+        together = serve(model.scheduler, {model.prepare(prompt(4), 6, **options): 0 for options in settings})
         alone = [ids(model.generate(prompt(4), 6, **options)) for options in settings]
     assert list(together.values()) == alone
     assert len(set(map(tuple, alone))) == 3
@@ -85,14 +82,14 @@ def test_a_conversation_returns_to_its_prefix(name, reused):
     with load(DATA / f"{name}.gguf") as model:
         first, other = (model.prepare(prompt(30, seed), 4, temperature=0, is_reply=True) for seed in (1, 2))
         second = model.prepare([*first.prompt[:27], 1, 2, 1], 4, temperature=0, is_reply=True)
-        outcomes = serve(Scheduler(model), {first: 0, other: 8, second: 16})
+        outcomes = serve(model.scheduler, {first: 0, other: 8, second: 16})
         assert (other.reused, second.reused) == (0, reused)
         assert_greedy(model, second, outcomes[second])
 
 
 def test_a_long_prompt_stalls_no_one_and_a_cancelled_request_frees_its_seat():
     with load(ctx=400, parallel=2) as model:
-        scheduler = Scheduler(model)
+        scheduler = model.scheduler
         talker, reader, third = (model.prepare(prompt(n), 9, temperature=0) for n in (3, 2 * POLITE_CHUNK + 5, 7))
         for generation in (talker, reader, third):
             scheduler.add(generation)
@@ -111,7 +108,7 @@ def test_nan_in_one_request_harms_no_other(tmp_path):
     broken = np.where(np.arange(len(table))[:, None] == 310, np.nan, table).astype(np.float16)
     with load(write_variation(tmp_path / "model.gguf", {"token_embd.weight": broken, "output.weight": table})) as model:
         bad, *good = (model.prepare(tokens, 8, temperature=0) for tokens in ([5, 310], prompt(4), prompt(6)))
-        outcomes = serve(Scheduler(model), dict.fromkeys([bad, *good], 0))
+        outcomes = serve(model.scheduler, dict.fromkeys([bad, *good], 0))
         assert [str(outcome)[:22] for outcome in outcomes[bad]] == ["The model computed NaN"]
         for generation in good:
             assert_greedy(model, generation, outcomes[generation])

@@ -11,6 +11,7 @@ from tests.rig import best_device, error, open_rig, random_tensor, read
 from vkinfer.gpu.description import Kind
 from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
+from vkinfer.ops.few_rows import SplitTile, TeamTile
 from vkinfer.ops.formats import FORMATS
 from vkinfer.ops.linear import linear
 from vkinfer.ops.matmul import CoopmatTile, PortableTile, RegisterTile
@@ -37,6 +38,8 @@ PATHS = {
     "portable-int8": Path(PortableTile(32, 16, 1, 4, 2), BYTES, 21, {"needs": "int-dot"}),
     "coopmat": Path(CoopmatTile(32, 16, 2), HALVES, 21, {"needs": "coopmat"}),
     "registers": Path(RegisterTile(1, 1, 2), HALVES, 21, {"needs": "fragments"}),
+    "few-matrices": Path(SplitTile(2, 32, 2), HALVES, 21, {"needs": "fragments"}),
+    "few-int8": Path(TeamTile(32, 8, 2, 4), BYTES, 6, {"needs": "int-dot"}),
 }
 
 
@@ -123,6 +126,8 @@ def test_mixed_formats_and_activations_beyond_f16(path):
         (21, PortableTile(64, 32, 2, 8, 2), {"needs": "int-dot", "disabled": ["subgroups"]}),
         (21, RegisterTile(2, 1, 2, 2), {"needs": "fragments"}),
         (21, RegisterTile(1, 2, 2), {"needs": "fragments"}),
+        (3, SplitTile(1, 32, 8), {"needs": "fragments"}),  # more warps than results for each
+        (7, TeamTile(64, 4, 2, 4), {"disabled": ["int-dot", "subgroups"]}),  # more results than a team has threads
     ],
     ids=str,
 )
@@ -138,7 +143,7 @@ def test_a_row_too_long_for_shared_memory():
         assert error(*multiply(rig, 1, [random_tensor("Q4_0", 6, 28672)], norm=True)) < FLOATS
 
 
-@pytest.mark.parametrize("path", ["matvec-float", "portable-float", "coopmat", "registers"])
+@pytest.mark.parametrize("path", ["matvec-float", "portable-float", "coopmat", "registers", "few-matrices"])
 def test_epilogues(path):
     path, rng = PATHS[path], np.random.default_rng(2)
     (gate, gates), (up, ups) = (random_tensor("F16", 38, 64, seed) for seed in (1, 2))

@@ -20,12 +20,16 @@ def rig():
         yield rig
 
 
-def draw(rig, logits, sampling, count=1, history=(0,)):
+def draw(rig, logits, sampling, count=1, history=(0,), reply_start=0, allowed=None):
     """Successive tokens, all from the same logits."""
     step = rig.step(1, start=len(history) - 1, tokens=[*history] + [0] * count)
     original, working = rig.rows(logits[None]), rig.rows(logits[None])
     results = rig.arena.allocate(4 * RESULT_SLOTS)
-    sample(step, working, rig.put(np.frombuffer(sampling.pack(len(logits)), np.uint8)), results)
+    packed = sampling.pack(len(logits), reply_start, masked=allowed is not None)
+    mask = (
+        None if allowed is None else rig.put(np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little"))
+    )
+    sample(step, working, rig.put(np.frombuffer(packed, np.uint8)), results, mask)
     program = Program(rig.device, [Stage("reset", [Copy(original.buffer, working.buffer)]), *step.stages])
     for _ in range(count):
         program.submit()
@@ -113,6 +117,29 @@ def test_the_repeat_penalty_applies_once_within_its_window(rig):
     assert draw(rig, logits, greedy, history=[10] + [0] * PENALTY_WINDOW) == [10]
     assert draw(rig, logits - 9, greedy, history=[10]) == [10]  # -1 becomes -2, still above -4
     assert draw(rig, logits - 12, greedy, history=[10]) == [20]  # -4 becomes -8, below -7
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 99), st.floats(-2, 2), st.floats(-2, 2), st.integers(0, 150))
+def test_presence_and_frequency_penalties_count_the_whole_reply(rig, seed, presence, frequency, earlier):
+    logits = random_logits(seed)
+    likeliest = np.argsort(-logits)[:100]
+    prompt, reply = likeliest[:2].tolist(), np.random.default_rng(seed).choice(likeliest[1:], earlier).tolist()
+    sampling = Sampling(temperature=0, presence_penalty=presence, frequency_penalty=frequency)
+    for token in draw(rig, logits, sampling, 12, prompt + reply, reply_start=len(prompt)):
+        counts = np.bincount(np.array(reply, int), minlength=VOCABULARY)
+        penalized = logits - presence * (counts > 0) - frequency * counts
+        assert penalized[token] == pytest.approx(penalized.max(), abs=1e-4)
+        reply.append(token)
+
+
+@pytest.mark.parametrize("tokens", [[VOCABULARY - 1], [0, 31, 32, 1000], range(0, VOCABULARY, 2)])
+def test_the_cuts_apply_to_what_a_mask_allows(rig, tokens):
+    logits, allowed = random_logits(spread=1.0), np.isin(np.arange(VOCABULARY), tokens)
+    left, sampling = np.where(allowed, logits, -1e9), Sampling(1000.0, 6, 0.95, 0.0, seed=0)
+    assert draw(rig, logits, Sampling(temperature=0), allowed=allowed) == [left.argmax()]
+    assert set(draw(rig, logits, sampling, 90, allowed=allowed)) == set(np.flatnonzero(probabilities(left, sampling)))
+    assert allowed[draw(rig, logits, Sampling(1e6, 0, 1.0, 0.0, seed=0), 30, allowed=allowed)].all()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -14,6 +14,7 @@ from vkinfer.cli.loading import (
     KvTypeOption,
     MaxMemoryOption,
     OptionalModel,
+    SpeculateOption,
     load_model,
 )
 from vkinfer.cli.progress import bars
@@ -36,6 +37,7 @@ def bench(
     repetitions: Annotated[int, typer.Option("--repetitions", "-r", metavar="N", min=1, help="Timed runs a test.")] = 5,
     output: Annotated[Output, typer.Option("--output", "-o", help="How to print the results.")] = Output.TABLE,
     profile: Annotated[bool, typer.Option("--profile", help="Also show where a step's time goes.")] = False,
+    speculate: SpeculateOption = False,
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
@@ -56,7 +58,9 @@ def bench(
     if ctx and ctx < needed:
         raise VkinferError(f"These tests need a context of {needed} tokens, not {ctx}. Raise --ctx, or leave it out.")
 
-    with load_model(model, ctx or needed, device, kv_type, max_memory, parallel=max(counts)) as loaded:
+    with load_model(
+        model, ctx or needed, device, kv_type, max_memory, parallel=max(counts), speculate=speculate
+    ) as loaded:
         results = [_measure(loaded, test, repetitions, profile) for test in tests]
         setting = {
             "model": model or "default",

@@ -14,6 +14,7 @@ from vkinfer.cli.loading import (
     KvTypeOption,
     MaxMemoryOption,
     OptionalModel,
+    SpeculateOption,
     TemplateOption,
     load_model,
 )
@@ -34,6 +35,7 @@ def chat(
     repeat_penalty: replies.RepeatPenaltyOption = None,
     think: replies.ThinkOption = None,
     chat_template: TemplateOption = None,
+    speculate: SpeculateOption = False,
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
@@ -54,7 +56,7 @@ def chat(
         seed=seed,
     )
     system = argument(system or "", "--system")
-    with load_model(model, ctx, device, kv_type, max_memory, chat_template) as loaded:
+    with load_model(model, ctx, device, kv_type, max_memory, chat_template, speculate=speculate) as loaded:
         if loaded.template is None:
             raise VkinferError("This model has no chat template. Give it one with --chat-template, or use `run`.")
         session = ChatSession(loaded, system, options | {"think": think})

@@ -12,7 +12,7 @@ from vkinfer.cli.chat_file import load_chat, save_chat
 from vkinfer.cli.chat_settings import Settings
 from vkinfer.cli.inputs import read_text
 from vkinfer.cli.progress import bars
-from vkinfer.cli.replies import Reply, refuse_far_too_long
+from vkinfer.cli.replies import Reply
 from vkinfer.cli.terminal import complain, say
 from vkinfer.cli.views import MarkdownView, TextView
 from vkinfer.engine.conversation import Conversation, Turn
@@ -88,7 +88,7 @@ class ChatSession:
         text = read_text(path)
         if not text.strip():
             raise VkinferError(f"{path} is empty. Give a file that holds text.")
-        refuse_far_too_long(self._model, text, str(path))
+        self._model.refuse_far_too_long(text, str(path))
         count, ctx = len(self._model.tokenizer.encode(text)), self._model.ctx
         if count >= ctx:
             raise VkinferError(f"{path} has {count} tokens, but the context holds {ctx}. Shorten it, or raise --ctx.")
@@ -100,7 +100,7 @@ class ChatSession:
         """Goes on from `conversation`, and uses up the files. A question that is refused changes nothing."""
         question = "\n\n".join([*files, text])
         model, values, before = self._model, self._settings.values, conversation.dropped
-        refuse_far_too_long(model, question, "The message")
+        model.refuse_far_too_long(question, "The message")
         think = values["think"]
         prompt = conversation.prompt(
             question, lambda messages: model.chat_tokens(messages, think), model.ctx, values["max_tokens"]

@@ -50,6 +50,9 @@ def _size(text: str) -> int:
 MaxMemoryOption = Annotated[
     int | None, typer.Option(metavar="SIZE", parser=_size, help="The most GPU memory to use, such as 6G or 500M.")
 ]
+SpeculateOption = Annotated[
+    bool, typer.Option("--speculate", help="Guess ahead from the context. Faster where a reply repeats earlier text.")
+]
 TemplateOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A Jinja chat template to use in place of the model's.")
 ]
@@ -70,6 +73,7 @@ def load_model(
     max_memory: int | None,
     chat_template: Path | None = None,
     parallel: int = 1,
+    speculate: bool = False,
 ) -> "Model":
     template = read_text(chat_template) + "\n" if chat_template else None  # Jinja drops the last line ending itself
     if template and template.isspace():
@@ -77,4 +81,4 @@ def load_model(
 
     from vkinfer.engine.model import Model
 
-    return Model(open_file(name), ctx, device, kv_type.value, template, bars, max_memory, parallel)
+    return Model(open_file(name), ctx, device, kv_type.value, template, bars, max_memory, parallel, speculate)

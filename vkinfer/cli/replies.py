@@ -57,16 +57,6 @@ def reply_options(max_tokens: int | None, stop: list[str] | None, **sampling: An
     return {"max_tokens": max_tokens, "stop": [argument(text, "--stop") for text in stop or []], **given}
 
 
-def refuse_far_too_long(model: "Model", text: str, origin: str) -> None:
-    """Judges by the start of a huge text, because counting all its tokens could take a minute."""
-    start = text[: max(16 * model.ctx, 1 << 18)]
-    if start != text and (count := len(model.tokenizer.encode(start, special=True))) > 2 * model.ctx:
-        raise VkinferError(
-            f"{origin} has about {count * len(text) // len(start)} tokens, but the context holds {model.ctx}. "
-            "Shorten it, or raise --ctx."
-        )
-
-
 @dataclass
 class Reply:
     """Keeps what has been shown, so that a reply that Ctrl-C cuts short is still known."""

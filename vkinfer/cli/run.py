@@ -1,8 +1,9 @@
 """`vkinfer run`: one prompt in, one reply out."""
 
+import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +16,7 @@ from vkinfer.cli.loading import (
     KvTypeOption,
     MaxMemoryOption,
     OptionalModel,
+    SpeculateOption,
     TemplateOption,
     load_model,
 )
@@ -37,7 +39,11 @@ def run(
     min_p: replies.MinPOption = None,
     repeat_penalty: replies.RepeatPenaltyOption = None,
     think: replies.ThinkOption = None,
+    json_schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Make the answer JSON that fits the schema in this file.")
+    ] = None,
     chat_template: TemplateOption = None,
+    speculate: SpeculateOption = False,
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
@@ -58,22 +64,36 @@ def run(
         repeat_penalty=repeat_penalty,
         seed=seed,
     )
+    schema = _read_schema(json_schema) if json_schema else None
     text = _read_prompt(prompt, file)
     messages = [{"role": "system", "content": argument(system, "--system")}] if system else []
     messages.append({"role": "user", "content": text})
 
-    with load_model(model, ctx, device, kv_type, max_memory, chat_template) as loaded:
-        replies.refuse_far_too_long(loaded, text, "The prompt")
+    with load_model(model, ctx, device, kv_type, max_memory, chat_template, speculate=speculate) as loaded:
+        loaded.refuse_far_too_long(text, "The prompt")
+        guide = None if schema is None else loaded.grammars.value(schema)
         raw = raw or loaded.template is None
         if raw:
             if system:
                 raise VkinferError("This model has no chat template to put --system in. Give it --chat-template.")
             tokens = loaded.tokenizer.encode_prompt(text)
-            stream = loaded.generate(tokens, **options)
         else:
             tokens = loaded.chat_tokens(messages, think)
-            stream = loaded.reply(tokens, **options)
+        generation = loaded.prepare(tokens, is_reply=not raw, guide=guide, **options)
+        stream = loaded.pieces(generation)
         replies.Reply(loaded, len(tokens), raw).show(stream, TextView(close_line=False), reasoning=think is not False)
+    if guide and generation.finish == "length":
+        raise VkinferError("The reply reached its limit before the JSON was known to be whole. Raise -n or --ctx.")
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise VkinferError(f"{path} is not JSON: {error}.") from None
+    if not isinstance(schema, dict):
+        raise VkinferError(f'{path} is not a JSON schema, which is an object such as {{"type": "string"}}.')
+    return schema
 
 
 def _read_prompt(prompt: str | None, file: Path | None) -> str:

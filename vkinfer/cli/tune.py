@@ -1,6 +1,9 @@
 """`vkinfer tune`: finding the fastest tiles for a model on this device."""
 
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, MaxMemoryOption, ModelArgument, open_file
 from vkinfer.cli.progress import bars
@@ -16,6 +19,7 @@ _ROW = "{:<12}  {:<24}  {:>9}  {:>9}  {:>9}  {}\n"
 
 def tune(
     model: ModelArgument,
+    parallel: Annotated[int, typer.Option(metavar="N", min=1, help="Also tune for this many sequences at once.")] = 1,
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
@@ -24,6 +28,7 @@ def tune(
     """Find and keep the fastest tiles for a model."""
     from vkinfer.engine import tune as tuning
     from vkinfer.engine.model import Model
+    from vkinfer.engine.steps import JOINT_SIZES
 
     least = 1 + min(count + depth for count, depth in tuning.STEPS)
     if ctx and ctx < least:
@@ -34,7 +39,8 @@ def tune(
         file, ctx or max(least, min(tuning.CONTEXT, trained)), device, kv_type.value, None, bars, max_memory
     ) as loaded:
         write(_ROW.format("step", "layer", "ms before", "ms after", "wrong", "tile"))
-        for outcome in tuning.tune(loaded):
+        joint = tuple((size, 0) for size in JOINT_SIZES if parallel > 1 and size < max(2 * parallel, 5))
+        for outcome in chain(tuning.tune(loaded), tuning.tune(loaded, joint, decodes=True)):
             write(_row(outcome))
         say(f"These tiles will be used from now on with {loaded.runner.device.description.name}.")
 

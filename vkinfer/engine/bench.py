@@ -8,7 +8,7 @@ import numpy as np
 
 from vkinfer.engine.generation import Generation, Piece
 from vkinfer.engine.model import Model
-from vkinfer.engine.scheduler import POLITE_CHUNK, Scheduler
+from vkinfer.engine.scheduler import POLITE_CHUNK
 from vkinfer.errors import VkinferError
 from vkinfer.ops.sample import Sampling
 
@@ -74,7 +74,8 @@ def tokens_per_second(model: Model, test: Test) -> float:
 
 def _together(model: Model, test: Test) -> float:
     """Through the scheduler that `serve` uses, once every sequence has read its prompt."""
-    scheduler, limit = Scheduler(model), test.generated + 1 + _spare_tokens(test)
+    model.take_context()
+    scheduler, limit = model.scheduler, test.generated + 1 + _spare_tokens(test)
     prompts = np.reshape(random_tokens(model, test.parallel * (test.depth + 1)), (test.parallel, -1)).tolist()
     generations = [Generation(model.tokenizer, prompt, limit, Sampling()) for prompt in prompts]
     for generation in generations:

@@ -2,12 +2,19 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from vkinfer.ops.sample import Sampling
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.ops.sample import NO_LOGIT, Sampling
 from vkinfer.text.reasoning import ReasoningSplitter
 from vkinfer.text.stream import TextStream
 from vkinfer.text.tokenizer import Tokenizer
+from vkinfer.text.tool_calls import CallReader, ToolCall, Tools
+
+if TYPE_CHECKING:
+    from vkinfer.text.grammar import Guide
 
 
 @dataclass(frozen=True)
@@ -18,10 +25,16 @@ class Piece:
     text: str
     reasoning: str = ""  # `chat` divides the text into these two, without the tags between them
     answer: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    logprobs: tuple[tuple[int, float], ...] = ()  # where asked for: this token's, then those of the likeliest
 
 
 class Generation:
-    """Its arguments have been checked. `checkpoint` is a position of the prompt that a later one may depart from."""
+    """Its arguments have been checked.
+
+    `checkpoint` is a position of the prompt that a later one may depart from. `guide` constrains the answer.
+    With `alternatives`, each piece has log-probabilities, for that many tokens beside its own.
+    """
 
     def __init__(
         self,
@@ -33,8 +46,12 @@ class Generation:
         stop: Sequence[str] = (),
         is_reply: bool = False,
         checkpoint: int = 0,
+        guide: "Guide | None" = None,
+        tools: Tools | None = None,
+        alternatives: int | None = None,
     ) -> None:
         self.prompt, self.limit, self.sampling, self.checkpoint = prompt, limit, sampling, checkpoint
+        self.alternatives = alternatives
         self.count = 0
         self.reused = 0
         """Tokens of the prompt that were cached."""
@@ -42,19 +59,55 @@ class Generation:
         self._ends, self._known = ends, tokenizer.size  # an output matrix may have spare rows
         self._text = TextStream(tokenizer, list(stop), at_start=is_reply)
         self._splitter = ReasoningSplitter(tokenizer, prompt) if is_reply else None
+        self._reader = CallReader(tokenizer, self._splitter, tools) if tools and self._splitter else None
+        self._guide = guide
+        self.mask = self._next_mask()
+        """With a guide, a bit for each token that may come next."""
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the host has work to do between two steps, so that none can be queued ahead."""
+        return self._guide is not None or self.alternatives is not None
 
     def reusable(self, cached: Sequence[int]) -> int:
         """How much of the prompt need not be read after these tokens. Its last one always is, for the logits."""
         pairs = enumerate(zip(self.prompt[:-1], cached, strict=False))
         return next((index for index, (a, b) in pairs if a != b), min(len(self.prompt) - 1, len(cached)))
 
-    def push(self, token: int) -> Piece:
+    def push(self, token: int, logits: NDArray[np.float32] | None = None) -> Piece:
         self.count += 1
         is_end = token in self._ends
         shown = self._text.push(token) if token < self._known and not is_end else ""
         if is_end or self._text.stopped or self.count == self.limit:
             self.finish = "stop" if is_end or self._text.stopped else "length"
             shown += self._text.flush()
-        if self._splitter is None:
-            return Piece(token, shown)
-        return Piece(token, shown, *self._splitter.push(token, shown, self.finish is not None))
+        reasoning, answer, last = "", "", self.finish is not None
+        calls: tuple[ToolCall, ...] = ()
+        if self._reader:
+            (reasoning, answer), calls = self._reader.push(token, shown, last)
+            self.finish = "stop" if self._reader.done else self.finish
+        elif self._splitter:
+            reasoning, answer = self._splitter.push(token, shown, last)
+        if self._guide and not self._guide.push(token):
+            answer = ""  # the rest of a token that closed the reasoning
+        if not self.finish:
+            self.mask = self._next_mask()
+        logprobs = () if logits is None else _logprobs(logits, token, self.alternatives or 0)
+        return Piece(token, shown, reasoning, answer, calls, logprobs)
+
+    def _next_mask(self) -> NDArray[np.uint32] | None:
+        if self._guide is None:
+            return None
+        splitter = self._splitter
+        if splitter and not (splitter.at_start or splitter.in_answer):
+            return self._guide.free_mask()
+        return self._guide.mask(splitter.openers if splitter and not self.count else ())
+
+
+def _logprobs(logits: NDArray[np.float32], token: int, count: int) -> tuple[tuple[int, float], ...]:
+    allowed = np.flatnonzero(logits > NO_LOGIT / 2)
+    values = logits[allowed]
+    total = float(values.max()) + float(np.log(np.exp(values - values.max()).sum(dtype=np.float64)))
+    count = min(count, len(allowed))
+    best = sorted(allowed[np.argpartition(-values, count - 1)[:count]].tolist(), key=lambda id: (-logits[id], id))
+    return tuple((id, float(logits[id]) - total) for id in (token, *best))

@@ -34,9 +34,9 @@ class History:
     def needs_checkpoints(self) -> bool:
         return bool(self._buffers)
 
-    @property
-    def end(self) -> int:
-        return self._end
+    def can_take_back(self, count: int) -> bool:
+        """Whether the last `count` tokens of a batch can be overwritten by others, with no checkpoint."""
+        return all(state.can_resume(1, 1 + count, 1 + count) for state in self._states)
 
     def advance(self, end: int) -> None:
         """A step that ends at this position has been queued."""

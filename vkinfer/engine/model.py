@@ -1,11 +1,12 @@
 """The model that users hold: text in, text out."""
 
 import operator
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,19 +14,25 @@ from numpy.typing import NDArray
 from vkinfer.engine.defaults import default_sampling
 from vkinfer.engine.generation import Generation, Piece
 from vkinfer.engine.runner import Runner
-from vkinfer.errors import VkinferError
+from vkinfer.engine.scheduler import Scheduler
+from vkinfer.engine.steps import CHECKED_ROWS
+from vkinfer.errors import PromptTooLong, VkinferError, VkinferWarning
 from vkinfer.files.gguf import GgufFile
 from vkinfer.ops.sample import Sampling
 from vkinfer.progress import Progress, silent
 from vkinfer.text.template import ChatTemplate
 from vkinfer.text.tokenizer import Tokenizer
+from vkinfer.text.tool_calls import Tools
+
+if TYPE_CHECKING:
+    from vkinfer.text.grammar import Grammars, Guide
 
 _REPLY_OPENING = 16
 """A chat's next prompt may rewrite the last reply, and with it at most this many of the tokens that opened it."""
 
 
 class Model:
-    """Made by `vkinfer.load`. It has one context, so it serves one generation at a time, from one thread.
+    """Made by `vkinfer.load`. Its methods serve one generation at a time, from one thread.
 
     `ctx`, `tokenizer`, `generate`, `chat`, `logits` and `close` are public. The rest is for vkinfer's own commands.
     """
@@ -40,11 +47,15 @@ class Model:
         progress: Progress = silent,
         max_memory: int | None = None,
         parallel: int = 1,
+        speculate: bool = False,
     ) -> None:
         self._metadata, self._template_source = file.metadata, chat_template
-        self.runner = Runner(file, ctx, device, kv_type, progress, max_memory, parallel)
+        self.runner = Runner(file, ctx, device, kv_type, progress, max_memory, parallel, speculate)
         self._close = weakref.finalize(self, self.runner.close)
-        self._cached: list[int] = []  # the tokens whose keys and values are in the cache
+        if speculate and not self.runner.slots[0].history.can_take_back(CHECKED_ROWS):
+            speculate, note = False, "This model's recurrent layers can't take a wrong guess back, so none is made."
+            warnings.warn(note, VkinferWarning, stacklevel=2)
+        self.scheduler = Scheduler(self.runner, speculate)
         self._turn = 0  # counts the uses of the context, so that an overtaken generation notices
 
     @property
@@ -64,6 +75,12 @@ class Model:
     def sampling(self) -> Sampling:
         """What the options of `generate` and `chat` default to."""
         return default_sampling(self._metadata)
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from vkinfer.text.grammar import Grammars  # llguidance is optional
+
+        return Grammars(self.tokenizer, self.runner.network.vocabulary)
 
     def generate(
         self,
@@ -115,10 +132,12 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def chat_tokens(self, messages: Sequence[Mapping[str, Any]], think: bool | None = None) -> list[int]:
+    def chat_tokens(
+        self, messages: Sequence[Mapping[str, Any]], think: bool | None = None, **variables: Any
+    ) -> list[int]:
         if self.template is None:
             raise VkinferError("This model has no chat template. Give it one with --chat-template, or use --raw.")
-        return self.template.encode(messages, think=think)
+        return self.template.encode(messages, think=think, **variables)
 
     def reply(
         self, prompt: Sequence[int], max_tokens: int | None = None, *, stop: str | Sequence[str] = (), **sampling: Any
@@ -133,6 +152,9 @@ class Model:
         *,
         stop: str | Sequence[str] = (),
         is_reply: bool = False,
+        guide: "Guide | None" = None,
+        tools: Tools | None = None,
+        alternatives: int | None = None,
         **options: Any,
     ) -> Generation:
         """Checks everything now, rather than at the first token. It touches no device, so any thread may call it."""
@@ -142,43 +164,46 @@ class Model:
         if max_tokens is not None and max_tokens < 0:
             raise VkinferError(f"The most tokens to generate must be 0 or more, not {max_tokens}.")
         if room == 0:
-            raise VkinferError(f"The prompt's {len(tokens)} tokens fill the context of {self.ctx}. Raise --ctx.")
+            raise PromptTooLong(f"The prompt's {len(tokens)} tokens fill the context of {self.ctx}. Raise --ctx.")
         limit = room if max_tokens is None else min(max_tokens, room)
         ends, stops = self.tokenizer.stop_tokens, [stop] if isinstance(stop, str) else stop
         checkpoint = len(tokens) - _REPLY_OPENING if is_reply else 0
-        return Generation(self.tokenizer, tokens, limit, sampling, ends, stops, is_reply, checkpoint)
+        return Generation(
+            self.tokenizer, tokens, limit, sampling, ends, stops, is_reply, checkpoint, guide, tools, alternatives
+        )
 
     def pieces(self, generation: Generation) -> Iterator[Piece]:
-        """The generation loop."""
+        """Runs it alone."""
         if generation.finish:
             return
-        turn = self.take_context(keep=generation.reusable(self._cached))
-        start = generation.reused = len(self._cached)
-        prompt, processed = generation.prompt, generation.prompt[start:]
-        try:
-            for token in self.runner.generate(
-                prompt, start, generation.sampling, generation.limit, generation.checkpoint
-            ):
-                self._cached += processed
-                processed = [token]
-                yield generation.push(token)
-                if generation.finish:
-                    return
-                self._require_open()
-                if turn != self._turn:
-                    raise VkinferError("This generation can't go on, because the model has been used since.")
-        except VkinferError:
-            if turn == self._turn:
-                self._cached.clear()  # it may hold NaN
-            raise
+        turn = self.take_context(keep=self.ctx)
+        self.scheduler.add(generation)
+        while True:
+            for _, outcome in self.scheduler.tick():
+                if isinstance(outcome, VkinferError):
+                    raise outcome
+                yield outcome
+            if generation.finish:
+                return
+            self._require_open()
+            if turn != self._turn:
+                raise VkinferError("This generation can't go on, because the model has been used since.")
 
     def take_context(self, keep: int = 0) -> int:
         """Keep at most `keep` cached tokens, and end any generation in progress. Returns the new turn."""
         self._require_open()
-        del self._cached[keep:]
-        del self._cached[self.runner.history.resume(len(self._cached)) :]
+        self.scheduler.clear(keep)
         self._turn += 1
         return self._turn
+
+    def refuse_far_too_long(self, text: str, origin: str) -> None:
+        """Judges by the start of a huge text, because counting all its tokens could take a minute."""
+        start = text[: max(16 * self.ctx, 1 << 18)]
+        if start != text and (count := len(self.tokenizer.encode(start, special=True))) > 2 * self.ctx:
+            raise PromptTooLong(
+                f"{origin} has about {count * len(text) // len(start)} tokens, but the context holds {self.ctx}. "
+                "Shorten it, or raise --ctx."
+            )
 
     def _require_open(self) -> None:
         if not self._close.alive:
@@ -195,7 +220,7 @@ class Model:
         if not tokens:
             raise VkinferError("The prompt is empty.")
         if len(tokens) > self.ctx:
-            raise VkinferError(
+            raise PromptTooLong(
                 f"The prompt has {len(tokens)} tokens, but the context holds {self.ctx}. Shorten it, or raise --ctx."
             )
         for token in (min(tokens), max(tokens)):

@@ -29,9 +29,14 @@ class _Nowhere:
 
 
 class Survey:
-    """What a model needs, found by building it with no memory. It raises whatever loading a bad file would."""
+    """What a model needs, found by building it with no memory. It raises whatever loading a bad file would.
 
-    def __init__(self, file: GgufFile, kv_type: str, part_bytes: int = PART_BYTES, slots: int = 1) -> None:
+    `rows` counts those of the steps that sample for several rows at once.
+    """
+
+    def __init__(
+        self, file: GgufFile, kv_type: str, part_bytes: int = PART_BYTES, slots: int = 1, rows: int = 0
+    ) -> None:
         require_language_model(file)
         architecture = architecture_of(file)
         if kv_type not in KV_FORMATS:
@@ -45,9 +50,7 @@ class Survey:
         self.expert_share = used / max(experts, 1)
         shapes = {t.shape for name, t in file.tensors.items() if name.startswith("blk.") and len(t.shape) > 1}
         floats = sum(sum(shape[-2:]) * (2 * used if len(shape) > 2 else 1) for shape in shapes)
-        self.working = (
-            _SPARE_BYTES + 4 * _WORKING_ROWS * floats + source.vocabulary * (16 if slots == 1 else 144 + 8 * slots)
-        )
+        self.working = _SPARE_BYTES + 4 * (_WORKING_ROWS + rows) * floats + source.vocabulary * (16 + 12 * rows)
 
     def _note(self, size: int, use: Use) -> Buffer:
         self.buffers.append((padded_size(size), use))

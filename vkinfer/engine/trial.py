@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from vkinfer.engine.bench import random_tokens, warm_up_seconds
 from vkinfer.engine.model import Model
-from vkinfer.engine.runner import BATCH_SIZES, StepKind
-from vkinfer.gpu.commands import Clear, Stage
+from vkinfer.engine.steps import BATCH_SIZES, StepKind
+from vkinfer.gpu.commands import Clear, Stage, Write
 from vkinfer.gpu.program import Program, run_once
 from vkinfer.gpu.transfer import download
 from vkinfer.ops.sample import Sampling
@@ -32,17 +32,24 @@ class KernelTime:
 
 
 class Trial:
-    """A step over `count` random tokens, at most a batch, after `depth` tokens that are really in the cache."""
+    """A step over `count` random tokens, at most a batch, after `depth` tokens that are really in the cache.
 
-    def __init__(self, model: Model, count: int, depth: int) -> None:
+    If it `decodes`, it multiplies as a step for that many sequences does.
+    """
+
+    def __init__(self, model: Model, count: int, depth: int, decodes: bool = False) -> None:
         self._runner, self._depth, self._warm_up = model.runner, depth, warm_up_seconds(model)
         count = min(count, BATCH_SIZES[-1])
         tokens = random_tokens(model, depth + count)
         self._batch = tokens[depth:]
-        self._kind = replace(StepKind.of(count, depth), depth=depth)
+        self._kind = StepKind(count, depth, True, True) if decodes else replace(StepKind.of(count, depth), depth=depth)
+        self._slot = self._runner.slots[0]
+        self._settings = Sampling(seed=0).pack(self._runner.network.vocabulary)
         model.take_context()
-        if depth:
-            next(self._runner.generate(tokens[:depth], 0, Sampling(), 1, checkpoint=depth))
+        self._slot.history.resume(0)
+        for start in range(0, depth, BATCH_SIZES[-1]):
+            self._runner.read(tokens[: min(start + BATCH_SIZES[-1], depth)], start, self._settings)
+        self._slot.history.save()
 
     def build(self) -> Step:
         step, self._logits = self._runner.build(self._kind)
@@ -64,8 +71,8 @@ class Trial:
         """Run for that many seconds, and once in any case. Returns the median time of a run."""
         times: list[float] = []
         while not times or sum(times) < at_least:
-            self._runner.history.resume(self._depth)
-            self._runner.set_batch(self._batch, self._depth, Sampling(seed=0))
+            self._slot.history.resume(self._depth)
+            self._runner.set_batch(self._batch, self._depth, 0, Write(self._settings, self._slot.settings))
             start = time.perf_counter()
             self._runner.device.wait(program.submit())
             times.append(time.perf_counter() - start)
@@ -76,7 +83,8 @@ class Trial:
 
     def logits(self) -> NDArray[np.float32]:
         """Of the last run."""
-        return download(self._runner.device, self._logits.buffer).view(np.float32)[: self._logits.columns]
+        rows = download(self._runner.device, self._logits.buffer).view(np.float32).reshape(self._logits.count, -1)
+        return rows[:, : self._logits.columns]
 
 
 def profile(model: Model, count: int, depth: int, repeats: int = 5) -> list[KernelTime]:

@@ -34,13 +34,13 @@ class Outcome:
     winner: Any
 
 
-def tune(model: Model, steps: tuple[tuple[int, int], ...] = STEPS) -> Iterator[Outcome]:
+def tune(model: Model, steps: tuple[tuple[int, int], ...] = STEPS, decodes: bool = False) -> Iterator[Outcome]:
     """Yields as each layer is settled. Winners are kept for this device as they are found."""
     runner, settled = model.runner, set[Problem[Any]]()
     for count, depth in steps:
         if depth + count >= runner.ctx:
             continue
-        trial = Trial(model, count, depth)
+        trial = Trial(model, count, depth, decodes)
         problems = {problem: layer for problem, layer in trial.build().problems.items() if problem not in settled}
         for problem, layer in problems.items():
             seconds, wrong = _time_tiles(model, trial, problem)

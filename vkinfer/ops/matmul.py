@@ -38,6 +38,12 @@ class Plan:
             (*self.staged, *arguments, *epilogue.arguments),
         )
 
+    def in_order(self, step: Step, matrix: Matrix, tiles: int, epilogue: Epilogue) -> list[Dispatch]:
+        return [
+            self.dispatch(part.format, part.rows, tiles, "InOrder", (step.batch, part.buffer, part.first), epilogue)
+            for part in matrix.parts
+        ]
+
 
 @dataclass(frozen=True)
 class RegisterTile:
@@ -133,6 +139,12 @@ class Matmul:
     matrices: int = 1
     """Experts, each with up to about `tokens` tokens."""
 
+    @staticmethod
+    def of(step: Step, input: Input, matrix: Matrix) -> "Matmul":
+        formats = tuple(part.format for part in matrix.parts)
+        operand = operand_for(formats, step.workspace.capabilities)
+        return Matmul(formats, operand, matrix.rows, matrix.columns, input.rows.count)
+
     def element(self, workspace: Workspace) -> str:
         return BFLOAT if all(format.name == "BF16" for format in self.formats) and workspace.bfloat_matrices else HALF
 
@@ -191,11 +203,6 @@ class Matmul:
 
 
 def matmul(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list[Dispatch]:
-    formats, tokens = tuple(part.format for part in matrix.parts), input.rows.count
-    problem = Matmul(formats, operand_for(formats, step.workspace.capabilities), matrix.rows, matrix.columns, tokens)
+    problem = Matmul.of(step, input, matrix)
     tile = step.tile(input.layer, problem)
-    plan, tiles = tile.plan(step, input, problem), divide_up(tokens, tile.tokens)
-    return [
-        plan.dispatch(part.format, part.rows, tiles, "InOrder", (step.batch, part.buffer, part.first), epilogue)
-        for part in matrix.parts
-    ]
+    return tile.plan(step, input, problem).in_order(step, matrix, divide_up(problem.tokens, tile.tokens), epilogue)

@@ -51,6 +51,8 @@ class Step:
     """About how many positions come before the batch. It chooses tiles and estimates work, and limits nothing."""
     every_row: bool = False
     """Whether logits are wanted for each token, rather than for the last."""
+    decodes: bool = False
+    """Whether its few rows are all new tokens, of several sequences or guessed, rather than a piece of a prompt."""
     slot: int = 0
     """Which of the model's sequences it is."""
     sequences: Sequence[tuple[Buffer, Buffer]] = ()

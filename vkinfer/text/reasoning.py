@@ -74,10 +74,34 @@ class ReasoningSplitter:
         self._begun = [False, False]  # by the index in `Parts`
         self._ready = ["", ""]
 
-    def push(self, token: int, text: str, last: bool = False) -> Parts:
+    @property
+    def at_start(self) -> bool:
+        """Whether it is still open if the reply begins with reasoning."""
+        return self._state is _State.START
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._state in _REASONING
+
+    @property
+    def in_answer(self) -> bool:
+        return self._state in _ANSWER
+
+    @property
+    def has_answered(self) -> bool:
+        return self._begun[1]
+
+    @property
+    def openers(self) -> list[int]:
+        """The tokens with which the reply could now begin its reasoning."""
+        specials = self._vocabulary.specials
+        return [specials[tag] for tag in _EXITS[_State.START] if tag in specials and self.at_start]
+
+    def push(self, token: int | None, text: str, last: bool = False) -> Parts:
         """What a token releases, given the text that `TextStream` gave for it. The `last` one releases the rest."""
         self._read(text)
-        if token in self._vocabulary.controls and (tag := self._vocabulary.tokens[token]) in _EXITS[self._state]:
+        tag = self._vocabulary.tokens[token] if token is not None and token in self._vocabulary.controls else ""
+        if tag in _EXITS[self._state]:
             self._read(tag)
         if last:
             self._state = _State.ANSWER if self._state is _State.START else self._state

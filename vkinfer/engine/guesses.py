@@ -1,0 +1,40 @@
+"""Guessing the next tokens: text that is being copied or edited goes on as it did the last time."""
+
+from collections.abc import Iterable
+
+_LENGTHS = (8, 3)  # of the endings that are looked for; a longer match is the likelier to hold
+_LONGEST_PAUSE = 64
+
+
+class Guesser:
+    """`price` is what checking guesses costs, in decode steps. After a check that gave fewer tokens, it pauses."""
+
+    def __init__(self, prompt: Iterable[int], price: int) -> None:
+        self._tokens: list[int] = []
+        self._after: dict[tuple[int, ...], int] = {}  # for each n-gram, the position that last followed it
+        self._price, self._pause, self._silent_until = price, 1, 0
+        for token in prompt:
+            self.push(token)
+
+    def push(self, token: int) -> None:
+        for length in _LENGTHS:
+            self._after[tuple(self._tokens[-length:])] = len(self._tokens)
+        self._tokens.append(token)
+
+    def guess(self, count: int) -> list[int]:
+        """That many tokens, or none."""
+        tokens = self._tokens
+        if count < self._price or len(tokens) < self._silent_until:
+            return []
+        start = next((at for length in _LENGTHS if (at := self._after.get(tuple(tokens[-length:])))), None)
+        if start is None:
+            return []
+        return [tokens[start + index % (len(tokens) - start)] for index in range(count)]  # a loop goes round again
+
+    def judge(self, gained: int) -> None:
+        """A check gave this many tokens, which have been pushed."""
+        if gained >= self._price:
+            self._pause = 1
+        else:
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._silent_until = len(self._tokens) + self._pause

@@ -1,0 +1,101 @@
+"""From 2 to 32 new tokens through a linear layer. Reading the weights is still most of the time, as for one."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from vkinfer.gpu.commands import Dispatch
+from vkinfer.gpu.kernel import Constant
+from vkinfer.ops.arithmetic import divide_up, power_of_two_from, round_up
+from vkinfer.ops.epilogues import Epilogue
+from vkinfer.ops.formats import GROUP
+from vkinfer.ops.fragments import WARP
+from vkinfer.ops.matmul import Matmul, MatmulTile, Plan, PortableTile
+from vkinfer.ops.matvec import SMALL_MATRIX
+from vkinfer.ops.staging import Input
+from vkinfer.ops.step import Step
+from vkinfer.ops.weights import Matrix
+from vkinfer.ops.workspace import Workspace
+
+_WARPS_A_CORE = 16  # with a group of two fragments' rows on its way for each, that hides the memory's latency
+
+
+@dataclass(frozen=True)
+class SplitTile:
+    """The constants of `matmul_few.slang`."""
+
+    row_fragments: int
+    tokens: int
+    warps: int
+
+    def plan(self, step: Step, input: Input, problem: Matmul) -> Plan:
+        constants: dict[str, Constant] = {
+            **(step.workspace.fragments or {}),
+            "THREADS": WARP * self.warps,
+            "ROW_FRAGMENTS": self.row_fragments,
+            "TOKEN_FRAGMENTS": self.tokens // 16,
+            "Element": problem.element(step.workspace),
+        }
+        staged = input.stage_halves(step, problem.element(step.workspace), self.tokens, fragment_order=True)
+        return Plan("matmul_few", 16 * self.row_fragments, problem.columns, staged, constants)
+
+
+@dataclass(frozen=True)
+class TeamTile:
+    """The constants of `matvec_few.slang`."""
+
+    threads: int
+    team: int
+    pairs: int
+    tokens: int
+
+    def plan(self, step: Step, input: Input, problem: Matmul) -> Plan:
+        constants: dict[str, Constant] = {
+            "THREADS": self.threads,
+            "Operand": problem.operand.slang_type,
+            "TEAM": self.team,
+            "PAIRS": self.pairs,
+            "TOKENS": self.tokens,
+        }
+        rows = self.threads // self.team * 2 * self.pairs
+        return Plan("matvec_few", rows, problem.columns, input.stage_operands(step, problem.operand), constants)
+
+
+FewTile = SplitTile | TeamTile | MatmulTile
+
+
+@dataclass(frozen=True)
+class FewRows:
+    matmul: Matmul
+
+    def default(self, workspace: Workspace) -> FewTile:
+        capabilities, shape = workspace.capabilities, self.matmul
+        if workspace.fragments:
+            height = 2 if shape.rows >= 16 * capabilities.cores and max(f.bits for f in shape.formats) <= 16 else 1
+            wanted = power_of_two_from(divide_up(_WARPS_A_CORE * capabilities.cores * 12 * height, shape.rows))
+            warps = min(max(wanted, 2), 16, power_of_two_from(divide_up(shape.columns, 4 * GROUP)))
+            return SplitTile(height, round_up(shape.tokens, 16), warps)
+        if capabilities.cpu:
+            tile = shape.default(workspace)
+            if shape.tokens >= 16 or (isinstance(tile, PortableTile) and shape.rows * shape.columns <= SMALL_MATRIX):
+                return tile
+            return TeamTile(max(8, capabilities.subgroup_size), 1, 2, shape.tokens)
+        if shape.tokens > 16:  # by now the arithmetic counts for more than the weights
+            return shape.default(workspace)
+        return TeamTile(128, min(32, power_of_two_from(divide_up(shape.columns, GROUP))), 2, min(shape.tokens, 8))
+
+    def candidates(self, workspace: Workspace) -> list[FewTile]:
+        match tile := self.default(workspace):
+            case SplitTile():
+                shapes = product((1, 2, 4), (2, 4, 8, 16))
+                return [SplitTile(height, tile.tokens, warps) for height, warps in shapes if height * warps <= 32]
+            case TeamTile():
+                teams = (1,) if workspace.capabilities.cpu else (16, 32)
+                return [TeamTile(tile.threads, team, pairs, tile.tokens) for team, pairs in product(teams, (1, 2, 4))]
+            case _:
+                return [*self.matmul.candidates(workspace)]
+
+
+def few_rows(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list[Dispatch]:
+    problem = Matmul.of(step, input, matrix)
+    tile = step.tile(input.layer, FewRows(problem))
+    return tile.plan(step, input, problem).in_order(step, matrix, divide_up(problem.tokens, tile.tokens), epilogue)
