@@ -1,12 +1,14 @@
 """What only a real process shows: pipes, signals, the locale, a terminal and imports."""
 
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import pytest
 
 from tests.scripted import END
@@ -21,6 +23,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and t
 @pytest.fixture
 def start():
     started = []
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on ignoring it
 
     def process(*arguments, streams=PIPES, **variables):
         command = [sys.executable, "-m", "vkinfer", *map(str, arguments)]
@@ -28,6 +31,7 @@ def start():
         return started[-1]
 
     yield process
+    signal.signal(signal.SIGINT, before)
     for child in started:
         with child:
             child.kill()
@@ -105,3 +109,14 @@ def test_chat_on_a_terminal_has_history_and_outlives_ctrl_c(start, torrent):
     expect(b"\n")
     assert process.wait(PATIENCE) == 0
     os.close(ours)
+
+
+@posix
+def test_sigterm_lets_the_server_finish_what_it_has_accepted(start, torrent):
+    process = start("serve", torrent, "--port", 0, "--device", 0, "--parallel", 3)
+    url = re.search(r"http://127\.0\.0\.1:\d+/v1", process.stderr.readline().decode())[0]
+    with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        streams = [client.completions.create(model="any", prompt="Hi", max_tokens=200, stream=True) for _ in range(4)]
+        process.terminate()
+        assert [sum(len(chunk.choices[0].text) for chunk in stream) for stream in streams] == [200 * 4000] * 4
+    assert (process.communicate(timeout=PATIENCE), process.returncode) == ((b"", b""), 0)

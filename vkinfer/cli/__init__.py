@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from vkinfer.cli import bench, chat, check, convert, devices, info, models, perplexity, run, tune
+from vkinfer.cli import bench, chat, check, convert, devices, info, models, perplexity, run, serve, tune
 from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import complain, say, use_utf8, write
 from vkinfer.errors import VkinferError, VkinferWarning
@@ -24,6 +24,7 @@ app = typer.Typer(
 for command in (
     run.run,
     chat.chat,
+    serve.serve,
     models.pull,
     bench.bench,
     perplexity.perplexity,

@@ -1,0 +1,67 @@
+"""A real server on loopback, in a thread of the test's process."""
+
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx2
+import openai
+
+from tests.rig import best_device
+from vkinfer.engine.model import Model
+from vkinfer.files.gguf import read_gguf
+from vkinfer.server.gate import Policy
+from vkinfer.server.listen import Server, bind
+
+PATIENCE = 300  # seconds: only a hang takes this long
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@dataclass
+class Served:
+    model: Model
+    client: openai.OpenAI
+    http: httpx2.Client
+
+    def chat(self, messages=HI, **options):
+        return self.client.chat.completions.create(model="any", messages=messages, **options)
+
+    def streamed_chat(self, messages=HI, **options):
+        """As the client's own helper puts the chunks together."""
+        with self.client.chat.completions.stream(model="any", messages=messages, **options) as stream:
+            return stream.until_done().current_completion_snapshot
+
+    def complete(self, prompt, **options):
+        return self.client.completions.create(model="any", prompt=prompt, **options)
+
+    def wait_for_requests(self, count):
+        wait_until(lambda: self.http.get("/health").json()["requests"] == count)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@contextmanager
+def serving(path, parallel=3, most_requests=8, api_key=None, origins=()):
+    with (
+        Model(read_gguf(path), device=best_device().index, parallel=parallel) as model,
+        bind("127.0.0.1", 0) as listener,
+    ):
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server = Server(model, "tiny", Policy(most_requests, api_key, origins))
+        thread = threading.Thread(target=server.run, args=[listener])
+        thread.start()
+        try:
+            with (
+                httpx2.Client(base_url=url, timeout=PATIENCE, trust_env=False) as http,
+                openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0) as client,
+            ):
+                yield Served(model, client, http)
+        finally:
+            server.stop()
+            thread.join()

@@ -1,0 +1,89 @@
+"""What stands between the network and the routes: who may ask, how much, and how many at once."""
+
+import asyncio
+import secrets
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vkinfer.server.errors import ApiError
+
+MOST_BODY_BYTES = 8 << 20  # a million tokens of English, with room to spare
+BODY_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Policy:
+    most_requests: int
+    """Those that run and those that wait, together."""
+    api_key: str | None = None
+    origins: tuple[str, ...] = ()
+
+
+class Gate:
+    """A POST reaches its route with the whole body read, and the route is cancelled if the client leaves."""
+
+    def __init__(self, app: ASGIApp, policy: Policy) -> None:
+        self._app, self._policy, self._requests = app, policy, 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._check_client(Headers(scope=scope), scope["path"])
+            if scope["method"] != "POST":
+                return await self._app(scope, receive, send)
+            _check_size(int(Headers(scope=scope).get("content-length", 0)))
+            if self._requests >= self._policy.most_requests:
+                raise ApiError(429, f"The server has {self._requests} requests already. Try again soon.")
+            self._requests += 1
+            try:
+                await self._serve(scope, receive, send)
+            finally:
+                self._requests -= 1
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+
+    def _check_client(self, headers: Headers, path: str) -> None:
+        # Leaving out the CORS headers would hide the reply from a web page, but not stop it from using the GPU.
+        if "origin" in headers and not {headers["origin"], "*"} & set(self._policy.origins):
+            raise ApiError(403, "Web pages may not use this server. Start it with --allow-origin to let one.")
+        if self._policy.api_key and path != "/health":
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            right = secrets.compare_digest(key.encode("latin-1"), self._policy.api_key.encode())
+            if scheme.lower() != "bearer" or not right:
+                raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (body := await _read_body(receive)) is None:
+            return
+        messages: asyncio.Queue[Message] = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": body})
+        route = asyncio.ensure_future(self._app(scope, messages.get, send))
+        departure = asyncio.ensure_future(receive())  # after the body, the only message is that the client has gone
+        try:
+            await asyncio.wait([route, departure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            departure.cancel()
+            route.cancel()
+        await asyncio.wait([route])
+        if not route.cancelled():
+            route.result()
+
+
+async def _read_body(receive: Receive) -> bytes | None:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while (message := await receive())["type"] == "http.request":
+                body += message.get("body", b"")
+                _check_size(len(body))
+                if not message.get("more_body"):
+                    return bytes(body)
+    except TimeoutError:
+        raise ApiError(408, f"The request's body didn't arrive within {BODY_SECONDS} seconds.") from None
+    return None
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BODY_BYTES:
+        raise ApiError(413, f"The request is larger than the limit of {MOST_BODY_BYTES >> 20} MiB.")

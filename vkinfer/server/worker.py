@@ -1,0 +1,79 @@
+"""The one thread that drives the GPU, and how the event loop's requests reach it."""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from queue import SimpleQueue
+
+from vkinfer.engine.generation import Generation, Piece
+from vkinfer.engine.scheduler import Scheduler
+from vkinfer.errors import VkinferError
+from vkinfer.server.errors import ApiError
+
+_Outcome = Piece | VkinferError | None  # None follows the last piece
+
+
+class Worker:
+    """Made on the event loop. `on_failure` is called there if the engine can't go on, as when the GPU is lost."""
+
+    def __init__(self, scheduler: Scheduler, on_failure: Callable[[], None]) -> None:
+        self.failure: Exception | None = None
+        self._scheduler, self._on_failure, self._loop = scheduler, on_failure, asyncio.get_running_loop()
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._listeners: dict[Generation, asyncio.Queue[_Outcome]] = {}
+        self._thread = threading.Thread(target=self._work, name="vkinfer engine")
+        self._thread.start()
+
+    @property
+    def load(self) -> int:
+        """Generations that are running or waiting."""
+        return len(self._listeners)
+
+    async def pieces(self, generation: Generation) -> AsyncGenerator[Piece]:
+        """Closing it early frees the generation's slot."""
+        if self.failure:
+            raise _failed()
+        if generation.finish:
+            return
+        outcomes = self._listeners[generation] = asyncio.Queue()
+        self._orders.put(partial(self._scheduler.add, generation))
+        try:
+            while outcome := await outcomes.get():
+                if isinstance(outcome, VkinferError):
+                    raise ApiError(500, str(outcome))
+                yield outcome
+        finally:
+            del self._listeners[generation]
+            self._orders.put(partial(self._scheduler.cancel, generation))
+
+    def close(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        try:
+            while True:
+                while not (self._scheduler.busy and self._orders.empty()):
+                    if (order := self._orders.get()) is None:
+                        return
+                    order()
+                if events := self._scheduler.tick():
+                    ended = dict.fromkeys(generation for generation, _ in events if generation.finish)
+                    self._loop.call_soon_threadsafe(self._deliver, [*events, *ended.items()])
+        except Exception as failure:
+            self._loop.call_soon_threadsafe(self._fail, failure)
+
+    def _deliver(self, events: list[tuple[Generation, _Outcome]]) -> None:
+        for generation, outcome in events:
+            if outcomes := self._listeners.get(generation):
+                outcomes.put_nowait(outcome)
+
+    def _fail(self, failure: Exception) -> None:
+        self.failure = failure
+        self._deliver([(generation, _failed()) for generation in self._listeners])
+        self._on_failure()
+
+
+def _failed() -> ApiError:
+    return ApiError(503, "The engine has failed, and the server is stopping. Its log has the cause.")
