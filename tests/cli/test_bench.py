@@ -37,6 +37,13 @@ def test_a_profile_comes_in_every_format(vkinfer, hello):
     assert all(text in table for text in (*kernels, "tg2", "GB/s", "TFLOPS"))
 
 
+def test_several_sequences_are_timed_and_profiled(vkinfer, hello):
+    flags = ("-p", 4, "-n", 2, "-r", 1, "--parallel", "1,3", "--profile", "-o", "json")
+    tests = json.loads(vkinfer("bench", hello, *flags).out)
+    assert [(test["n_gen"], test["n_parallel"]) for test in tests] == [(0, 1), (2, 1), (2, 3)]
+    assert {"attention", "sample choose"} <= {kernel["kernel"] for kernel in tests[-1]["profile"]}
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -44,6 +51,7 @@ def test_a_profile_comes_in_every_format(vkinfer, hello):
         (["-d", -1], "commas"),
         (["-p", 0, "-n", 0], "nothing to measure"),
         (["-c", 100], "context of 514"),
+        (["--parallel", "0"], "from 1"),
         (["-r", 0], "--repetitions"),
     ],
 )

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -158,3 +159,20 @@ def test_a_mistake_is_refused_before_the_model_is_looked_for(vkinfer, flags, std
 def test_a_bad_model_or_device_is_refused(vkinfer, hello):
     vkinfer("run", "\x1b[2J[red]é.gguf", "-p", "Hi").assert_refused("\\x1b[2J[red]é.gguf: no such file")
     vkinfer("run", hello, "-p", "Hi", "--device", 99).assert_refused("99", "The devices are 0: ")
+
+
+def test_a_json_schema_overrides_the_model(vkinfer, hello, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"enum": [{"greeting": "Hello"}, ["Hello"]]}', "utf-8-sig")
+    flags = ("run", hello, "-p", "Hi", "--json-schema", schema)
+    assert json.loads(vkinfer(*flags).out) in ({"greeting": "Hello"}, ["Hello"])
+    cut = vkinfer(*flags, "-n", 2)
+    assert cut.code == 1 and "limit" in cut.err
+    for text, cause in [("{", "not JSON"), ("[]", "not a JSON schema"), ('{"type": "x"}', "can't be enforced")]:
+        schema.write_text(text)
+        vkinfer(*flags).assert_refused(cause)
+
+
+def test_speculation_changes_no_reply(vkinfer, scripted):
+    loop = scripted([b"a", b"b", b"c", b"a"])
+    assert vkinfer("run", loop, "-p", "Hi", "-n", 60, "--speculate").out == "abc" * 20

@@ -5,6 +5,7 @@ import pytest
 
 from tests.engine.models import DATA, TOLERANCE, ids, llama_tensors, write_variation
 from tests.rig import best_device, error
+from tests.scripted import write_scripted
 from vkinfer import VkinferError
 from vkinfer.engine.bench import Test as Benchmark
 from vkinfer.engine.bench import tokens_per_second
@@ -101,6 +102,15 @@ def test_a_long_prompt_stalls_no_one_and_a_cancelled_request_frees_its_seat():
         scheduler.cancel(third)
         assert not scheduler.busy
         assert_greedy(model, third, serve(scheduler, {third: 0})[third])
+
+
+def test_a_light_load_takes_the_smallest_step(tmp_path, monkeypatch):
+    with load(write_scripted(tmp_path / "model.gguf", [b"z", b"z"]), parallel=8) as model:
+        slots, submit = set(), model.runner.submit_decode
+        monkeypatch.setattr(model.runner, "submit_decode", lambda at: slots.update(at) or submit(at))
+        for first in range(0, 9, 3):
+            serve(model.scheduler, {model.prepare([first + index], 5): 0 for index in range(3)})
+    assert slots == {0, 1, 2, 3}
 
 
 def test_nan_in_one_request_harms_no_other(tmp_path):

@@ -89,7 +89,7 @@ def test_steps_beyond_the_context_are_skipped(model):
 
 
 def test_a_profile_accounts_for_every_layer(model):
-    kernels, tensors = profile(model, *DECODE, repeats=2), llama_tensors()
+    kernels, tensors = profile(Trial(model, *DECODE), repeats=2), llama_tensors()
     by_name = {kernel.name: kernel for kernel in kernels}
     assert [kernel.seconds for kernel in kernels] == sorted((kernel.seconds for kernel in kernels), reverse=True)
     assert kernels[0].seconds > 0 and kernels[-1].seconds >= 0

@@ -78,7 +78,7 @@ def _counts(text: str, flag: str) -> list[int]:
 
 def _measure(model: "Model", test: "Test", repetitions: int, profiled: bool) -> Result:
     from vkinfer.engine.bench import tokens_per_second, warm_up
-    from vkinfer.engine.trial import profile
+    from vkinfer.engine.trial import JointTrial, Trial, profile
 
     task, runs, speeds = f"Timing {label(test)}", 1 + repetitions, []
     bars(task, 0, runs)
@@ -87,7 +87,8 @@ def _measure(model: "Model", test: "Test", repetitions: int, profiled: bool) -> 
         bars(task, run, runs)
         speeds.append(tokens_per_second(model, test))
     bars(task, runs, runs)
-    kernels = (
-        profile(model, test.prompt or 1, test.depth + test.generated // 2) if profiled and test.parallel == 1 else []
-    )
-    return Result(test, speeds, kernels)
+    if not profiled:
+        return Result(test, speeds, [])
+    depth = test.depth + test.generated // 2
+    trial = Trial(model, test.prompt or 1, depth) if test.parallel == 1 else JointTrial(model, test.parallel, depth)
+    return Result(test, speeds, profile(trial))

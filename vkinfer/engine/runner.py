@@ -124,10 +124,7 @@ class Runner:
         """
         kind = StepKind.decoding(positions)
         program, logits = self._program(kind)
-        batches = {slot: (position, 1) for slot, position in positions.items()}
-        if kind.joint:
-            rows = min(kind.count, len(self.slots))
-            batches = dict.fromkeys(range(rows), _IDLE) | batches | {len(self.slots): (0, rows)}
+        batches = self._decode_batches(positions)
         expected, self._expected = self._expected, {}  # nothing is known if Ctrl-C comes in between
         if not batches.items() <= expected.items():
             self._submit_batches(batches)
@@ -207,6 +204,12 @@ class Runner:
         own.history.advance(start + len(batch))
         run_once(self.device, [Stage("set batch", [*writes, *more])])
 
+    def set_positions(self, positions: dict[int, int]) -> None:
+        """As `submit_decode` would, for a step that the caller has recorded."""
+        self._expected = {}
+        self._submit_batches(self._decode_batches(positions))
+        self.device.finish()
+
     def forget_steps(self) -> None:
         """Record every step anew when it is next needed."""
         self.device.finish()
@@ -214,6 +217,13 @@ class Runner:
             self._setters.pop()[1].close()
         while self._programs:
             self._programs.popitem()[1][0].close()
+
+    def _decode_batches(self, positions: dict[int, int]) -> dict[int, tuple[int, int]]:
+        batches = {slot: (position, 1) for slot, position in positions.items()}
+        if not (kind := StepKind.decoding(positions)).joint:
+            return batches
+        rows = min(kind.count, len(self.slots))
+        return dict.fromkeys(range(rows), _IDLE) | batches | {len(self.slots): (0, rows)}
 
     def _submit_batches(self, batches: dict[int, tuple[int, int]]) -> None:
         """Without waiting, so that the queue stays full."""

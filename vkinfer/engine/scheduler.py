@@ -8,7 +8,7 @@ import numpy as np
 from vkinfer.engine.generation import Generation, Piece
 from vkinfer.engine.guesses import Guesser
 from vkinfer.engine.runner import STEPS_AHEAD, Runner
-from vkinfer.engine.steps import BATCH_SIZES, CHECKED_ROWS
+from vkinfer.engine.steps import BATCH_SIZES, CHECKED_ROWS, JOINT_SIZES
 from vkinfer.errors import VkinferError
 
 Event = tuple[Generation, Piece | VkinferError]
@@ -87,10 +87,14 @@ class Scheduler:
         return self._decode(STEPS_AHEAD)
 
     def _admit(self, generation: Generation, free: list[_Seat]) -> None:
-        """A conversation returns to its seat. A new one takes the longest idle, rather than evict for a few tokens."""
+        """A conversation returns to its seat. A new one takes the longest idle, rather than evict for a few tokens.
+
+        A joint step has a row for every slot up to the last in use, so it looks no further than the load requires.
+        """
         seat = max(free, key=lambda seat: generation.reusable(seat.cached))
         if 2 * generation.reusable(seat.cached) <= len(seat.cached):
-            seat = min(free, key=lambda seat: seat.admitted)
+            rows = next(size for size in JOINT_SIZES if size > len(self._seats) - len(free))
+            seat = min((seat for seat in free if seat.slot < rows), key=lambda seat: seat.admitted)
         self._admissions += 1
         wanted, seat.cached = generation.reusable(seat.cached), []  # in case Ctrl-C cuts the going back short
         seat.position = generation.reused = self._runner.slots[seat.slot].history.resume(wanted)

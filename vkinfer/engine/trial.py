@@ -71,8 +71,7 @@ class Trial:
         """Run for that many seconds, and once in any case. Returns the median time of a run."""
         times: list[float] = []
         while not times or sum(times) < at_least:
-            self._slot.history.resume(self._depth)
-            self._runner.set_batch(self._batch, self._depth, 0, Write(self._settings, self._slot.settings))
+            self._rewind()
             start = time.perf_counter()
             self._runner.device.wait(program.submit())
             times.append(time.perf_counter() - start)
@@ -86,10 +85,25 @@ class Trial:
         rows = download(self._runner.device, self._logits.buffer).view(np.float32).reshape(self._logits.count, -1)
         return rows[:, : self._logits.columns]
 
+    def _rewind(self) -> None:
+        self._slot.history.resume(self._depth)
+        self._runner.set_batch(self._batch, self._depth, 0, Write(self._settings, self._slot.settings))
 
-def profile(model: Model, count: int, depth: int, repeats: int = 5) -> list[KernelTime]:
+
+class JointTrial(Trial):
+    """A step for `count` sequences, each of which a benchmark has taken past `depth`. Only its times mean anything."""
+
+    def __init__(self, model: Model, count: int, depth: int) -> None:
+        super().__init__(model, 1, 0)
+        self._positions = dict.fromkeys(range(count), depth)
+        self._kind = StepKind.decoding(self._positions)
+
+    def _rewind(self) -> None:
+        self._runner.set_positions(self._positions)
+
+
+def profile(trial: Trial, repeats: int = 5) -> list[KernelTime]:
     """Where a step's time goes, by GPU timestamps, slowest first."""
-    trial = Trial(model, count, depth)
     with trial.recorded() as program:
         trial.warm_up(program)
         runs = []

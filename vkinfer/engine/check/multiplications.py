@@ -17,13 +17,14 @@ from vkinfer.ops.step import LARGEST_BATCH
 _INT8_STEPS = 127
 
 
-def _linear(format: str, rows: int, columns: int, count: int, stand: Stand) -> Trial:
+def _linear(format: str, rows: int, columns: int, count: int, stand: Stand, decodes: bool = False) -> Trial:
     """With a norm before it and a residual after it."""
     rng, used = np.random.default_rng(0), tokens_for(count)
     tensor, weights = random_weights(format, rows, columns)
     residual, gains = rng.normal(size=(used, rows)), rng.uniform(0.5, 1.5, columns)
     x = whole_steps(rng, _INT8_STEPS, (used, columns)) / gains
     step, y, norm = stand.step(count, used), stand.rows(residual, count), Norm(stand.put(gains), EPSILON)
+    step.decodes = decodes
     linear(step, "linear", stand.rows(x, count), stand.loader.stacked(tensor), epilogues.accumulate(y), norm)
     return Trial(step.stages, reader(y, used), residual + rms_norm(x) * gains @ weights.T)
 
@@ -58,6 +59,8 @@ CASES = (
     Case("matmul", "BF16, 32 tokens", partial(_linear, "BF16", *_SMALL, 32)),
     Case("matmul", "Q4_K, 32 tokens", partial(_linear, "Q4_K", *_SMALL, 32)),
     Case("matmul", f"Q8_0, long rows, {LARGEST_BATCH} tokens", partial(_linear, "Q8_0", *_LARGE, LARGEST_BATCH)),
+    Case("few rows", "Q4_K, 8 sequences", partial(_linear, "Q4_K", *_LARGE, 8, decodes=True)),
+    Case("few rows", "Q6_K, 32 sequences", partial(_linear, "Q6_K", *_SMALL, 32, decodes=True)),
     Case("experts", "MXFP4, decode", partial(_experts, "MXFP4", 1)),
     Case("experts", "MXFP4, prefill", partial(_experts, "MXFP4", 32)),
 )
