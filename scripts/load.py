@@ -25,6 +25,7 @@ from typing import Any
 
 VKINFER = [sys.executable, "-m", "vkinfer"]
 REPEATS = 6
+TEMPLATE = "{{ messages[0].content }}"  # models with random weights have none
 COLOURS = ["red", "green"]
 EXTRAS: dict[str, dict[str, Any]] = {
     "schema": {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": COLOURS}}}},
@@ -94,8 +95,11 @@ def main() -> None:
     flags = ["-p", "0", "-n", str(args.tokens), "-r", str(REPEATS), "-o", "json"]
     (bench,) = json.loads(subprocess.check_output([*VKINFER, "bench", args.model, *flags]))
     command = [*VKINFER, "serve", args.model, "--port", "0", "--ctx", "256", "--parallel", args.parallel]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        assert server.stderr
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*command, "--chat-template", "/dev/stdin"], stdin=pipe, stderr=pipe, text=True) as server:
+        assert server.stdin and server.stderr
+        server.stdin.write(TEMPLATE)
+        server.stdin.close()
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r":(\d+)/v1", line)))
             warm = time.monotonic() + 3  # the GPU's clock

@@ -7,10 +7,12 @@ speculation.py MODEL [--tokens 96]
 import argparse
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 from vkinfer.engine.model import Model
 from vkinfer.files.gguf import read_gguf
 
+RUNS = 4
 TEXT = (
     "Anna keeps bees on the roof of the library. Every Monday she climbs the back stairs with a smoker and a notebook, "
     "lifts each frame to the light, and writes down what she sees. In June the lime trees flower along the canal, and "
@@ -38,11 +40,12 @@ def main() -> None:
 
     with Model(read_gguf(args.model), 512) as plain, Model(read_gguf(args.model), 512, speculate=True) as guessing:
         for name, task in TASKS.items():
-            runs = [[timed(model, task, args.tokens) for model in (plain, guessing)] for _ in range(3)]
+            with patch.object(guessing.runner, "check", wraps=guessing.runner.check) as check:
+                runs = [[timed(model, task, args.tokens) for model in (plain, guessing)] for _ in range(RUNS)]
             (before, expected), (after, texts) = map(max, zip(*runs, strict=True))  # the first run compiles
             same = "the same text" if texts == expected else "another text"
             print(f"{name}: {before:.1f} to {after:.1f} tokens/s, {after / before:.2f} times, {same}")
-            print(f"    {''.join(texts)!r}", flush=True)
+            print(f"    {check.call_count // RUNS} checks in {len(texts)} tokens: {''.join(texts)!r}", flush=True)
 
 
 if __name__ == "__main__":

@@ -53,10 +53,10 @@ def test_misses_double_the_pause_and_a_hit_ends_that():
 def test_copied_text_takes_few_steps(tmp_path, checks):
     text = b"abcdefghijklmnopqrstuvwxyz"
     with load(write_scripted(tmp_path / "model.gguf", [*(bytes([byte]) for byte in text), END])) as model:
-        assert "".join(piece.text for piece in model.generate(text.decode() + "! abc")) == text[3:].decode()
+        assert "".join(piece.text for piece in model.generate(text.decode() + "! abcdef")) == text[6:].decode()
         assert len(checks) == 2
-        assert "".join(piece.text for piece in model.generate(text.decode() + "! abc", stop="ij")) == "defgh"
-        assert len(ids(model.generate(text.decode() + "! abc", 9))) == 9
+        assert "".join(piece.text for piece in model.generate(text.decode() + "! abcdef", stop="lm")) == "ghijk"
+        assert len(ids(model.generate(text.decode() + "! abcdef", 9))) == 9
 
 
 def test_a_seed_gives_the_same_tokens_with_and_without(tmp_path, checks):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-_LENGTHS = (8, 3)  # of the endings that are looked for; a longer match is the likelier to hold
 _LONGEST_PAUSE = 64
 
 
@@ -12,12 +11,13 @@ class Guesser:
     def __init__(self, prompt: Iterable[int], price: int) -> None:
         self._tokens: list[int] = []
         self._after: dict[tuple[int, ...], int] = {}  # for each n-gram, the position that last followed it
+        self._lengths = (8, price + 1)  # a longer match is likelier to hold, so a dear check waits for one
         self._price, self._pause, self._silent_until = price, 1, 0
         for token in prompt:
             self.push(token)
 
     def push(self, token: int) -> None:
-        for length in _LENGTHS:
+        for length in self._lengths:
             self._after[tuple(self._tokens[-length:])] = len(self._tokens)
         self._tokens.append(token)
 
@@ -26,7 +26,7 @@ class Guesser:
         tokens = self._tokens
         if count < self._price or len(tokens) < self._silent_until:
             return []
-        start = next((at for length in _LENGTHS if (at := self._after.get(tuple(tokens[-length:])))), None)
+        start = next((at for length in self._lengths if (at := self._after.get(tuple(tokens[-length:])))), None)
         if start is None:
             return []
         return [tokens[start + index % (len(tokens) - start)] for index in range(count)]  # a loop goes round again
