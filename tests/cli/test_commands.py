@@ -2,7 +2,8 @@
 
 import re
 import tomllib
-from dataclasses import astuple, replace
+from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from tests.files.mock_hub import mock_hub
@@ -33,7 +34,8 @@ def test_the_version_is_the_one_that_the_wheel_gets(vkinfer):
 
 def test_help_agrees_with_the_engine(vkinfer):
     defaults = re.findall(r"or\s+else\s+([\d.]+)\]", vkinfer("run", "--help").out)
-    assert tuple(map(float, defaults)) == astuple(Sampling())[:-1]
+    flags = attrgetter("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
+    assert tuple(map(float, defaults)) == flags(Sampling())
     assert list(KvType) == list(KV_FORMATS)
 
 
@@ -72,8 +74,8 @@ def test_pull_fetches_and_list_shows(vkinfer, hello, tmp_path, monkeypatch):
     assert re.search("^qwen3-4b +Qwen/Qwen3-4B-GGUF$", vkinfer("list", "--catalog").out, re.MULTILINE)
 
 
-def test_info_describes_a_model_without_a_device(vkinfer, scripted, monkeypatch):
-    monkeypatch.setattr("vkinfer.gpu.physical.instance", None)
+def test_info_describes_a_model_without_opening_a_device(vkinfer, scripted, monkeypatch):
+    monkeypatch.setattr("vkinfer.gpu.device.Device.__init__", None)
     shown = facts(vkinfer("info", scripted([b"a", END], name="[red]\x1b[2J\nname")))
     assert shown["name"] == "[red]\\x1b[2J name"
     assert (shown["architecture"], shown["width"], shown["vocabulary"]) == ("llama", "32", "288 tokens")
@@ -119,10 +121,13 @@ def test_the_default_device_is_the_best_usable_one():
 
 
 def test_tune_prints_a_row_for_each_outcome_within_the_model_s_context(vkinfer, hello, monkeypatch):
-    def outcomes(model):
-        yield tune.Outcome(1, model.ctx, "qkv", {"old": 0.003, "best": 0.002, "slow": 0.004}, ["bad"], "best")
+    def outcomes(model, steps=((1, 0),), decodes=False):
+        for tokens, _ in steps:
+            yield tune.Outcome(tokens, model.ctx, "qkv", {"old": 0.003, "best": 0.002, "slow": 0.004}, ["bad"], "best")
 
     monkeypatch.setattr(tune, "tune", outcomes)
     _, row = vkinfer("tune", hello).out.splitlines()
     assert re.split(r"  +", row) == ["1 @ d256", "qkv", "3.000", "2.000", "1 of 4", "best"]
+    _, *rows = vkinfer("tune", hello, "--parallel", 6).out.splitlines()
+    assert [row.split()[0] for row in rows] == ["1", "4", "8"]
     vkinfer("tune", hello, "-c", 8).assert_refused("--ctx")
