@@ -14,7 +14,7 @@ from vkinfer.gpu.slang import spirv
 from vkinfer.progress import Progress, silent
 
 PUSH_CONSTANT_BYTES = 128  # the least that Vulkan guarantees
-_MOST_WORKERS = 8  # each holds a compiler session of some tens of megabytes
+_MOST_WORKERS = 8  # they take turns at Slang, but the driver compiles for all at once
 
 
 class Pipelines:

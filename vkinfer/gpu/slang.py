@@ -7,6 +7,8 @@ import ctypes
 import hashlib
 import importlib.util
 import queue
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -20,9 +22,12 @@ SEARCH_PATH: tuple[Path, ...] = (SHADERS,)
 # SPIR-V 1.5 is what Vulkan 1.2 takes. The two warnings are about adding capabilities and link-time array sizes.
 _OPTIONS = ("-target", "spirv", "-profile", "spirv_1_5", "-O1", "-Wno-41012", "-Wno-31010")
 _SLANG_LANGUAGE, _COMPUTE_STAGE = 1, 6
+_CREATE_COMPILE_REQUEST = 14  # its place among the virtual methods of `slang::ISession`; the C interface lacks it
 
-# A session takes a quarter of a second to make and serves one thread at a time, so idle ones are kept.
-_idle_sessions: queue.SimpleQueue[ctypes.c_void_p] = queue.SimpleQueue()
+# A compiler serves one thread at a time and holds 190 MB, so threads share two. None is one that isn't made yet.
+_idle_compilers: queue.LifoQueue[int | None] = queue.LifoQueue()
+for _ in range(2):
+    _idle_compilers.put(None)
 
 
 def spirv(kernel: Kernel, device_constants: str) -> bytes:
@@ -67,19 +72,41 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+@cache
+def _session(compiler: int, folders: tuple[Path, ...]) -> ctypes.c_void_p:
+    """It has the options, and keeps every module that was imported. Checking those is half of a kernel's time."""
+    slang, session = _library(), ctypes.c_void_p()
+    request = ctypes.c_void_p(slang.spCreateCompileRequest(ctypes.c_void_p(compiler)))
+    options = [option.encode() for option in _OPTIONS]
+    slang.spProcessCommandLineArguments(request, (ctypes.c_char_p * len(options))(*options), len(options))
+    for folder in folders:
+        slang.spAddSearchPath(request, str(folder).encode())
+    slang.spCompileRequest_getSession(request, ctypes.byref(session))
+    slang.spDestroyCompileRequest(request)
+    return session
+
+
+@contextmanager
+def _request(folders: tuple[Path, ...]) -> Iterator[ctypes.c_void_p]:
+    """Waits for a compiler, and has it to itself."""
+    slang, request, compiler = _library(), ctypes.c_void_p(), _idle_compilers.get()
+    try:
+        compiler = compiler or slang.spCreateSession(None)
+        session = _session(compiler, folders)
+        method = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+        methods = ctypes.cast(session, ctypes.POINTER(ctypes.POINTER(method)))[0]
+        methods[_CREATE_COMPILE_REQUEST](session, ctypes.byref(request))
+        yield request
+    finally:
+        if request:
+            slang.spDestroyCompileRequest(request)
+        _idle_compilers.put(compiler)
+
+
 def _compile(modules: dict[str, str], folders: tuple[Path, ...]) -> bytes:
     """Link the modules. The first has the entry point."""
     slang = _library()
-    try:
-        session = _idle_sessions.get_nowait()
-    except queue.Empty:
-        session = ctypes.c_void_p(slang.spCreateSession(None))
-    request = ctypes.c_void_p(slang.spCreateCompileRequest(session))
-    try:
-        options = [option.encode() for option in _OPTIONS]
-        slang.spProcessCommandLineArguments(request, (ctypes.c_char_p * len(options))(*options), len(options))
-        for folder in folders:
-            slang.spAddSearchPath(request, str(folder).encode())
+    with _request(folders) as request:
         for name, source in modules.items():
             unit = slang.spAddTranslationUnit(request, _SLANG_LANGUAGE, f"{name}_main".encode())
             slang.spAddTranslationUnitSourceString(request, unit, f"{name}.main.slang".encode(), source.encode())
@@ -89,6 +116,3 @@ def _compile(modules: dict[str, str], folders: tuple[Path, ...]) -> bytes:
         size = ctypes.c_size_t()
         code = slang.spGetEntryPointCode(request, 0, ctypes.byref(size))
         return ctypes.string_at(code or slang.spGetCompileRequestCode(request, ctypes.byref(size)), size.value)
-    finally:
-        slang.spDestroyCompileRequest(request)
-        _idle_sessions.put(session)
