@@ -9,5 +9,9 @@ class PromptTooLong(VkinferError):
     """The context can't hold it. Clients of the server answer this by shortening their history."""
 
 
+class UnenforceableSchema(VkinferError):
+    """It may show only in the middle of a reply, and is still the request's fault."""
+
+
 class VkinferWarning(UserWarning):
     """Something that a user should know although the work goes on. The command line prints it on standard error."""

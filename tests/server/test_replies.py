@@ -146,6 +146,12 @@ def test_what_cannot_be_honoured_is_refused(served, change, param, words):
     assert (refusal.value.type, refusal.value.param) == ("invalid_request_error", param)
 
 
+def test_a_schema_that_fails_once_the_reply_has_begun_is_the_request_s_fault(served):
+    endless = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}
+    with pytest.raises(openai.BadRequestError, match="no value fits"):
+        served.chat(response_format=endless)
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status"),
     [

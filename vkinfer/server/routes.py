@@ -42,12 +42,12 @@ def routes(model: Model, name: str, worker: Worker) -> FastAPI:
 
     @app.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        request = requests.CompletionRequest.parse(await http.body())
+        request = await asyncio.to_thread(requests.CompletionRequest.parse, await http.body())
         return await answer(request, lambda: prompts.completion(model, request), TextReply)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        request = requests.ChatRequest.parse(await http.body())
+        request = await asyncio.to_thread(requests.ChatRequest.parse, await http.body())
         return await answer(request, lambda: prompts.chat(model, request), ChatReply)
 
     async def answer(request: requests.Request, prepare: Callable[[], Generation], kind: type[Reply]) -> Response:

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from vkinfer.engine.generation import Generation, Piece
 from vkinfer.engine.scheduler import Scheduler
-from vkinfer.errors import VkinferError
+from vkinfer.errors import UnenforceableSchema, VkinferError
 from vkinfer.server.errors import ApiError
 
 _Outcome = Piece | VkinferError | None  # None follows the last piece
@@ -41,7 +41,7 @@ class Worker:
         try:
             while outcome := await outcomes.get():
                 if isinstance(outcome, VkinferError):
-                    raise ApiError(500, str(outcome))
+                    raise ApiError(400 if isinstance(outcome, UnenforceableSchema) else 500, str(outcome))
                 yield outcome
         finally:
             del self._listeners[generation]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkinfer.errors import VkinferError
+from vkinfer.errors import UnenforceableSchema, VkinferError
 from vkinfer.text.tokenizer import Tokenizer
 
 try:
@@ -80,7 +80,8 @@ class Guide:
     def _require_no_error(self) -> None:
         if self._matcher.is_error():
             reason = self._matcher.get_error().splitlines()[0].split("): ", 1)[-1][:300].rstrip(".")
-            raise VkinferError(f"The JSON schema can't be enforced: {reason}. Simplify it.")
+            reason = "no value fits it" if reason == "NoExtensionBias" else reason.split("; consider")[0]
+            raise UnenforceableSchema(f"The JSON schema can't be enforced: {reason}. Mend or simplify it.")
 
 
 def _rule(schema: Schema) -> str:
