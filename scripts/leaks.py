@@ -5,8 +5,9 @@ leaks.py MODEL [--cycles 200] [--tokens 10000]
 """
 
 import argparse
-import re
-from pathlib import Path
+import os
+
+from load import resident_mib
 
 import vkinfer
 from vkinfer.engine.generation import Generation
@@ -15,9 +16,9 @@ from vkinfer.ops.sample import Sampling
 
 
 def report(label: str, model: Model) -> None:
-    resident = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", Path("/proc/self/status").read_text())))
+    resident = resident_mib(os.getpid())
     free, _ = model.runner.device.physical.available_memory()
-    print(f"{label:14} host {resident / 1024:8.1f} MiB   free on the device {free / 2**20:10.1f} MiB", flush=True)
+    print(f"{label:14} host {resident:8.1f} MiB   free on the device {free / 2**20:10.1f} MiB", flush=True)
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ def tune(
     """Find and keep the fastest tiles for a model."""
     from vkinfer.engine import tune as tuning
     from vkinfer.engine.model import Model
-    from vkinfer.engine.steps import JOINT_SIZES
+    from vkinfer.engine.steps import JOINT_SIZES, MOST_PARALLEL, joint_size
 
     least = 1 + min(count + depth for count, depth in tuning.STEPS)
     if ctx and ctx < least:
@@ -39,7 +39,8 @@ def tune(
         file, ctx or max(least, min(tuning.CONTEXT, trained)), device, kv_type.value, None, bars, max_memory
     ) as loaded:
         write(_ROW.format("step", "layer", "ms before", "ms after", "wrong", "tile"))
-        joint = tuple((size, 0) for size in JOINT_SIZES if parallel > 1 and size < max(2 * parallel, 5))
+        largest = joint_size(min(parallel, MOST_PARALLEL)) if parallel > 1 else 0
+        joint = tuple((size, 0) for size in JOINT_SIZES if size <= largest)
         for outcome in chain(tuning.tune(loaded), tuning.tune(loaded, joint, decodes=True)):
             write(_row(outcome))
         say(f"These tiles will be used from now on with {loaded.runner.device.description.name}.")

@@ -8,7 +8,7 @@ import numpy as np
 from vkinfer.engine.generation import Generation, Piece
 from vkinfer.engine.guesses import Guesser
 from vkinfer.engine.runner import STEPS_AHEAD, Runner
-from vkinfer.engine.steps import BATCH_SIZES, CHECKED_ROWS, JOINT_SIZES
+from vkinfer.engine.steps import BATCH_SIZES, CHECKED_ROWS, joint_size
 from vkinfer.errors import VkinferError
 
 Event = tuple[Generation, Piece | VkinferError]
@@ -93,7 +93,7 @@ class Scheduler:
         """
         seat = max(free, key=lambda seat: generation.reusable(seat.cached))
         if 2 * generation.reusable(seat.cached) <= len(seat.cached):
-            rows = next(size for size in JOINT_SIZES if size > len(self._seats) - len(free))
+            rows = joint_size(len(self._seats) - len(free) + 1)
             seat = min((seat for seat in free if seat.slot < rows), key=lambda seat: seat.admitted)
         self._admissions += 1
         wanted, seat.cached = generation.reusable(seat.cached), []  # in case Ctrl-C cuts the going back short

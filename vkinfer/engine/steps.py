@@ -40,11 +40,16 @@ class StepKind:
         last, position = max(positions), max(positions.values())
         if len(positions) == 1:
             return StepKind.of(1, position, slot=last)
-        return StepKind(next(size for size in JOINT_SIZES if size > last), _depth(position), True, True, joint=True)
+        return StepKind(joint_size(last + 1), _depth(position), True, True, joint=True)
 
     @staticmethod
     def checking(position: int, slot: int) -> "StepKind":
         return StepKind(CHECKED_ROWS, _depth(position), True, True, slot, checks=True)
+
+
+def joint_size(slots: int) -> int:
+    """The rows of the smallest joint step that covers this many slots."""
+    return next(size for size in JOINT_SIZES if size >= slots)
 
 
 def _depth(position: int) -> int:
