@@ -21,7 +21,7 @@ public interface IKvFormat
     float scale();
 
     /// The values as halves, in order.
-    uint4 halves() { return unscaled().times(scale()).halves(); }
+    uint4 halves();
 }
 
 public struct NarrowKv<T : INarrowFloat> : IKvFormat
@@ -52,13 +52,13 @@ public struct NarrowKv<T : INarrowFloat> : IKvFormat
     }
 
     public float scale() { return 1; }
-    public override uint4 halves() { return { T.toHalves(words.x), T.toHalves(words.y), T.toHalves(words.z), T.toHalves(words.w) }; }
+    public uint4 halves() { return { T.toHalves(words.x), T.toHalves(words.y), T.toHalves(words.z), T.toHalves(words.w) }; }
 }
 
 groupshared float2 extremes[THREADS];
 
 /// q8_0 and q4_0: a scale for each 32 values. A row is all its codes, unsigned, and then all its scales, as floats.
-/// In q4_0 an octet's first four values have the low nibbles of a word.
+/// A word's bytes are values 0, 2, 1 and 3 of a quad. In q4_0 an octet's first quad has the low nibbles.
 public struct QuantizedKv<let BITS : uint> : IKvFormat
 {
     static const int ZERO = 1 << (BITS - 1);
@@ -101,15 +101,25 @@ public struct QuantizedKv<let BITS : uint> : IKvFormat
             row[codeWords(dims) + octet / 4] = asuint(step);
     }
 
-    static uint encode(float4 scaled) { return packBytes(min(int4(round(scaled)), ZERO - 1) + ZERO); }
+    static uint encode(float4 scaled) { return packBytes(min(int4(round(scaled.xzyw)), ZERO - 1) + ZERO); }
 
     /// 0x4b000000 is the float 2^23, whose last bit is worth 1: this costs less than an integer conversion.
     static float4 decode(uint word)
     {
-        let codes = uint4(word, word >> 8, word >> 16, word >> 24) & (2 * ZERO - 1);
+        let codes = uint4(word, word >> 16, word >> 8, word >> 24) & (2 * ZERO - 1);
         return asfloat(codes | 0x4b000000) - float(0x800000 + ZERO);
     }
 
-    public Octet unscaled() { return { decode(codes.x), decode(BITS == 8 ? codes.y : codes.x >> 4) }; }
+    /// The same for bytes 0 and 2 at once, where 0x6400 is the half 1024.
+    uint twoHalves(uint word)
+    {
+        let biased = bit_cast<half2>(word & (2 * ZERO - 1) * 0x00010001 | 0x64006400);
+        return bit_cast<uint>((biased - half(1024 + ZERO)) * half(step));
+    }
+
+    property uint second { get { return BITS == 8 ? codes.y : codes.x >> 4; } }
+
+    public Octet unscaled() { return { decode(codes.x), decode(second) }; }
     public float scale() { return step; }
+    public uint4 halves() { return { twoHalves(codes.x), twoHalves(codes.x >> 8), twoHalves(second), twoHalves(second >> 8) }; }
 }

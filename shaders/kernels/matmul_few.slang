@@ -14,10 +14,12 @@ extern struct Element : IElement;
 extern struct Tiling : ITiling;
 extern struct Epilogue : IEpilogue;
 extern static const uint ROW_FRAGMENTS;
-extern static const uint TOKEN_FRAGMENTS;
+/// A multiple of 8.
+extern static const uint TOKENS;
 
 [vk::push_constant] Matmul<Tiling, Epilogue> arguments;
 
+static const uint TOKEN_FRAGMENTS = (TOKENS + 15) / 16;
 static const uint WARPS = THREADS / WARP;
 static const uint STEPS = (GROUPS + 3) / 4;
 /// Pairs of results for 16 tokens, as [row fragment][one of a lane's four tokens][lane].
@@ -65,9 +67,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     {
         let step = first + warp;
         let kept = STEPS % WARPS == 0 || step < STEPS ? ~0u : 0;
-        Group inputs[2 * TOKEN_FRAGMENTS];  // loads come back in order, so these must not queue behind the next weights
+        Group inputs[TOKENS / 8];  // loads come back in order, so these must not queue behind the next weights
         [ForceUnroll]
-        for (uint i = 0; i < 2 * TOKEN_FRAGMENTS; i++)
+        for (uint i = 0; i < TOKENS / 8; i++)
             inputs[i] = Group(8 * i + lane / 4, work.end, min(step, STEPS - 1), lane);
         let weights = next;
         [ForceUnroll]
@@ -85,7 +87,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             for (uint t = 0; t < TOKEN_FRAGMENTS; t++)
             {
                 let near = inputs[2 * t].octets[quad / 2];
-                let far = inputs[2 * t + 1].octets[quad / 2];
+                let far = inputs[min(2 * t + 1, TOKENS / 8 - 1)].octets[quad / 2];
                 let right = Right<Element>((quad % 2 == 0 ? uint4(near.xy, far.xy) : uint4(near.zw, far.zw)) & kept);
                 [ForceUnroll]
                 for (uint r = 0; r < ROW_FRAGMENTS; r++)

@@ -24,10 +24,9 @@ def cached(cache, buffer, positions):
     elif cache.format.narrow_float == "BFloat":
         values = (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     else:
-        codes = rows[..., : dims * bits // 8]
-        if bits == 4:
-            words = codes.reshape(*codes.shape[:2], -1, 4)
-            codes = np.concatenate([words & 15, words >> 4], axis=-1).reshape(*codes.shape[:2], dims)
+        words = rows[..., : dims * bits // 8].reshape(*rows.shape[:2], -1, 4)[..., [0, 2, 1, 3]]
+        quads = words if bits == 8 else np.concatenate([words & 15, words >> 4], axis=-1)
+        codes = quads.reshape(*rows.shape[:2], dims)
         scales = rows[..., dims * bits // 8 :].copy().view(np.float32)[..., : dims // 32]
         values = (codes - 2.0 ** (bits - 1)) * np.repeat(scales, 32, axis=-1)
     return values[..., : cache.heads.size].astype(np.float64).transpose(1, 0, 2)

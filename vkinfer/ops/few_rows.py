@@ -32,10 +32,10 @@ class SplitTile:
             **(step.workspace.fragments or {}),
             "THREADS": WARP * self.warps,
             "ROW_FRAGMENTS": self.row_fragments,
-            "TOKEN_FRAGMENTS": self.tokens // 16,
+            "TOKENS": self.tokens,
             "Element": problem.element(step.workspace),
         }
-        staged = input.stage_halves(step, problem.element(step.workspace), self.tokens, fragment_order=True)
+        staged = input.stage_halves(step, problem.element(step.workspace), 16, fragment_order=True)
         return Plan("matmul_few", 16 * self.row_fragments, problem.columns, staged, constants)
 
 
@@ -73,7 +73,7 @@ class FewRows:
             height = 2 if shape.rows >= 16 * capabilities.cores and max(f.bits for f in shape.formats) <= 16 else 1
             wanted = power_of_two_from(divide_up(_WARPS_A_CORE * capabilities.cores * 12 * height, shape.rows))
             warps = min(max(wanted, 2), 16, power_of_two_from(divide_up(shape.columns, 4 * GROUP)))
-            return SplitTile(height, round_up(shape.tokens, 16), warps)
+            return SplitTile(height, round_up(shape.tokens, 8), warps)
         if capabilities.cpu:
             tile = shape.default(workspace)
             if shape.tokens >= 16 or (isinstance(tile, PortableTile) and shape.rows * shape.columns <= SMALL_MATRIX):
