@@ -1,6 +1,7 @@
-// The norms that no linear layer can absorb: those after a block, and LayerNorm. A workgroup for each row, or for each
-// of its SEGMENTS equal parts.
+// The norms that no linear layer can absorb: those after a block or a delta net, and LayerNorm. A workgroup for each
+// row, or for each of its SEGMENTS equal parts.
 import common.batch;
+import common.nonlinear;
 import common.reduce;
 import common.subgroup;
 import common.words;
@@ -12,6 +13,8 @@ extern static const float EPSILON;
 extern static const bool LAYER_NORM;
 /// Whether the result is added to what `output` holds.
 extern static const bool ADD;
+/// Between the rows of gates, whose SiLUs multiply the result; 0 if there are none.
+extern static const uint GATE_STRIDE;
 
 struct Arguments
 {
@@ -19,6 +22,7 @@ struct Arguments
     float* input;
     float* weights;
     float* bias;
+    float* gates;
     float* output;
     /// Multiplies what is stored.
     float scale;
@@ -44,7 +48,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     {
         let column = min(i * THREADS + thread, COLUMNS - 1);
         values[i] = arguments.input[first + column];
-        weights[i] = arguments.weights[column];
+        let gate = GATE_STRIDE > 0 ? silu(arguments.gates[workgroup.y * GATE_STRIDE + workgroup.x * COLUMNS + column]) : 1;
+        weights[i] = arguments.weights[column] * gate;
         terms[i] = (LAYER_NORM ? arguments.bias[column] : 0) + (ADD ? arguments.output[first + column] : 0);
         sum += i * THREADS + thread < COLUMNS ? values[i] : 0;
     }

@@ -89,6 +89,8 @@ class Attention:
     format: KvFormat
     tokens: int
     deep: bool
+    sequences: int = 1
+    """That decode side by side."""
 
     def default(self, workspace: Workspace) -> AttentionTile:
         return self._fitting(self._preferred(workspace), workspace)[0]
@@ -145,7 +147,8 @@ def attend(
     """Also puts the batch's keys and values into the cache. `sinks` are scores times log2(e)."""
     heads = cache.heads
     seen = min(step.depth + (step.count + 1) // 2, heads.window or cache.capacity)
-    tile = step.tile("attention", Attention(heads, cache.format, step.count, step.count == 1 and seen > SHALLOW))
+    deep, sequences = step.count == 1 and seen > SHALLOW, (step.whole or step).count // step.count
+    tile = step.tile("attention", Attention(heads, cache.format, step.count, deep, sequences))
     output = step.rows("attention", step.count, heads.count * heads.size)
     queries = step.scratch("queries", step.count * heads.count * cache.dims * 4)
     slots = step.count * heads.count * tile.splits if tile.splits > 1 else 0

@@ -1,16 +1,17 @@
 """The recurrent layer of Qwen3.5: a gated delta net."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vkinfer.gpu.commands import Dispatch, Out
 from vkinfer.gpu.kernel import kernel
 from vkinfer.gpu.memory import Buffer
-from vkinfer.ops.arithmetic import divide_up, power_of_two_from, round_up
-from vkinfer.ops.norm import Norm
+from vkinfer.ops.arithmetic import divide_up, round_up
+from vkinfer.ops.norm import Norm, normalize
 from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.weights import Allocate, Use
 
-_MOST_LANES = 8
+_THREADS, _LANES = 128, 8
+_STRIP = 2 * _THREADS // _LANES
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,12 @@ class DeltaShape:
         return 2 * self.key_heads * self.key + self.value_heads * self.value
 
     @property
-    def padded_value(self) -> int:
-        return max(power_of_two_from(self.value), 32)
+    def padded_key(self) -> int:
+        return round_up(self.key, 4 * _LANES)
+
+    @property
+    def strip_channels(self) -> int:
+        return 2 * self.padded_key + _STRIP
 
 
 class DeltaState:
@@ -36,9 +41,9 @@ class DeltaState:
 
     def __init__(self, allocate: Allocate, shape: DeltaShape) -> None:
         self.shape = shape
-        key, value = round_up(shape.key, 4 * _MOST_LANES), shape.padded_value
-        self.matrices = allocate(4 * shape.value_heads * key * value, Use.STATE)
-        self.history = allocate(4 * shape.value_heads * shape.taps * (2 * key + value), Use.STATE)
+        strips = shape.value_heads * divide_up(shape.value, _STRIP)
+        self.matrices = allocate(4 * strips * shape.padded_key * _STRIP, Use.STATE)
+        self.history = allocate(4 * strips * shape.taps * shape.strip_channels, Use.STATE)
         self.overwritten = [self.matrices, self.history]
 
     def bytes(self, ctx: int) -> int:
@@ -50,33 +55,29 @@ class DeltaState:
 
 def delta_net(step: Step, projections: Rows, state: DeltaState, taps: Buffer, decays: Buffer, norm: Norm) -> Rows:
     """The arguments are laid out as `delta_net.slang` describes."""
-    shape, capabilities = state.shape, step.workspace.capabilities
-    lanes = min(_MOST_LANES, 2 * capabilities.max_threads // shape.padded_value)
-    token_bytes = 4 * (8 * lanes * divide_up(shape.key, 4 * lanes) + shape.padded_value)
-    threads = lanes * shape.padded_value // 2
-    room = capabilities.shared_memory - (16 * threads if capabilities.subgroup_size < 32 else 0)
-    chunk = next(
-        size for size in (16, 8, 4, 2, 1) if size == 1 or (size <= step.count and size * (token_bytes + 32) <= room)
-    )
+    shape = state.shape
+    room = (step.workspace.capabilities.shared_memory - 16 * _THREADS) // (4 * shape.strip_channels + 32)
+    chunk = next(size for size in (16, 8, 4, 2, 1) if size <= min(step.count, room))
     output = step.rows("attention", step.count, shape.value_heads * shape.value)
     variant = kernel(
         "delta_net",
-        THREADS=threads,
+        THREADS=_THREADS,
         KEY_HEADS=shape.key_heads,
         VALUE_HEADS=shape.value_heads,
         KEY=shape.key,
         VALUE=shape.value,
         TAPS=shape.taps,
-        EPSILON=norm.epsilon,
-        LANES=lanes,
+        LANES=_LANES,
         CHUNK=chunk,
     )
     written = Out(state.matrices), Out(state.history), Out(output.buffer)
-    arguments = (step.batch, projections.buffer, taps, decays, norm.weights, *written)
+    arguments = (step.batch, projections.buffer, taps, decays, *written)
     step.add(
         "delta net",
-        Dispatch(variant, (shape.value_heads,), arguments),
+        Dispatch(variant, (divide_up(shape.value, _STRIP), shape.value_heads), arguments),
         bytes=2 * state.matrices.size + projections.buffer.size,
         flops=7 * step.count * shape.value_heads * shape.key * shape.value,
     )
+    gates = replace(projections, buffer=projections.buffer.part(4 * shape.channels))
+    normalize(step, output, norm, output, segments=shape.value_heads, gates=gates)
     return output

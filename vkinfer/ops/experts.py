@@ -126,7 +126,7 @@ def _as_one_matrix(
 
 def _by_expert(step: Step, input: Input, experts: Experts, routing: Routing, epilogue: Epilogue) -> None:
     operand = operand_for([experts.format], step.workspace.capabilities)
-    each = max(32, power_of_two_from(divide_up(3 * routing.choices, 2 * routing.experts)))  # with room for a busier one
+    each = max(32, power_of_two_from(divide_up(routing.choices, routing.experts)))
     problem = Matmul((experts.format,), operand, experts.rows, experts.columns, each, routing.busy)
     tile = step.tile(input.layer, problem)
     grouping = routing.grouping(step, tile.tokens)

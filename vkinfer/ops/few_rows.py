@@ -16,8 +16,6 @@ from vkinfer.ops.step import Step
 from vkinfer.ops.weights import Matrix
 from vkinfer.ops.workspace import Workspace
 
-_WARPS_A_CORE = 16  # with a group of two fragments' rows on its way for each, that hides the memory's latency
-
 
 @dataclass(frozen=True)
 class SplitTile:
@@ -70,10 +68,7 @@ class FewRows:
     def default(self, workspace: Workspace) -> FewTile:
         capabilities, shape = workspace.capabilities, self.matmul
         if workspace.fragments:
-            height = 2 if shape.rows >= 16 * capabilities.cores and max(f.bits for f in shape.formats) <= 16 else 1
-            wanted = power_of_two_from(divide_up(_WARPS_A_CORE * capabilities.cores * 12 * height, shape.rows))
-            warps = min(max(wanted, 2), 16, power_of_two_from(divide_up(shape.columns, 4 * GROUP)))
-            return SplitTile(height, round_up(shape.tokens, 8), warps)
+            return self._split_tile(capabilities.cores)
         if capabilities.cpu:
             tile = shape.default(workspace)
             if shape.tokens >= 16 or (isinstance(tile, PortableTile) and shape.rows * shape.columns <= SMALL_MATRIX):
@@ -82,6 +77,19 @@ class FewRows:
         if shape.tokens > 16:  # by now the arithmetic counts for more than the weights
             return shape.default(workspace)
         return TeamTile(128, min(32, power_of_two_from(divide_up(shape.columns, GROUP))), 2, min(shape.tokens, 8))
+
+    def _split_tile(self, cores: int) -> SplitTile:
+        """Two fragments halve the loads of activations, which pays for many tokens if every core still has work."""
+        shape = self.matmul
+        fragments = shape.rows / 16 / cores
+        if fragments <= 2:
+            tall, warps = shape.tokens > 8 and fragments > 1, 16
+        else:
+            tall = shape.tokens > 16 and fragments >= 8
+            warps = 4 if tall else 8
+        height = 2 if tall and all(format.bits <= 16 for format in shape.formats) else 1
+        steps = divide_up(shape.columns, 4 * GROUP)
+        return SplitTile(height, round_up(shape.tokens, 8), min(warps, power_of_two_from(steps)))
 
     def candidates(self, workspace: Workspace) -> list[FewTile]:
         match tile := self.default(workspace):

@@ -137,7 +137,7 @@ class Matmul:
     columns: int
     tokens: int
     matrices: int = 1
-    """Experts, each with up to about `tokens` tokens."""
+    """Experts, each with about `tokens` tokens."""
 
     @staticmethod
     def of(step: Step, input: Input, matrix: Matrix) -> "Matmul":
@@ -163,9 +163,9 @@ class Matmul:
         return PortableTile(64, min(self.tokens, 64), 2, 8, 2 if self.operand == INT8 else 1)
 
     def _register_tile(self, cores: int) -> RegisterTile:
-        if self.tokens <= 32:
-            return RegisterTile(1, 2, 2 if self.matrices == 1 else 4)
         bits = max(format.bits for format in self.formats)
+        if self.tokens <= 32:
+            return RegisterTile(1, 2, 2) if self.matrices == 1 else RegisterTile(2 if bits <= 16 else 1, 2, 4)
         heights = (1, 2, 3) if bits <= 6 else (1, 2) if bits <= 16 else (1,)  # as many rows as registers hold
 
         def cost(tile: RegisterTile) -> float:

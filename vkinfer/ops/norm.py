@@ -18,8 +18,17 @@ class Norm:
     bias: Buffer | None = None
 
 
-def normalize(step: Step, x: Rows, norm: Norm, y: Rows, add: bool = False, scale: float = 1, segments: int = 1) -> None:
-    """y = norm(x) * scale, or with `add`, (y + norm(x)) * scale. Each of a row's `segments` has its own norm."""
+def normalize(
+    step: Step,
+    x: Rows,
+    norm: Norm,
+    y: Rows,
+    add: bool = False,
+    scale: float = 1,
+    segments: int = 1,
+    gates: Rows | None = None,
+) -> None:
+    """y = norm(x) * silu(gates) * scale, or with `add`, (y + norm(x)) * scale. Each of a row's `segments` has a norm."""
     columns, capabilities = x.columns // segments, step.workspace.capabilities
     threads = min(max(power_of_two_from(columns) // 8, 32, capabilities.subgroup_size), capabilities.max_threads)
     variant = kernel(
@@ -30,6 +39,8 @@ def normalize(step: Step, x: Rows, norm: Norm, y: Rows, add: bool = False, scale
         EPSILON=norm.epsilon,
         LAYER_NORM=norm.bias is not None,
         ADD=add,
+        GATE_STRIDE=gates.stride if gates else 0,
     )
-    arguments = (step.batch, x.buffer, norm.weights, norm.bias or norm.weights, Out(y.buffer), float(scale))
+    inputs = (x.buffer, norm.weights, norm.bias or norm.weights, (gates or x).buffer)
+    arguments = (step.batch, *inputs, Out(y.buffer), float(scale))
     step.add("norm", Dispatch(variant, (segments, x.count), arguments), bytes=(2 + add) * x.buffer.size)
