@@ -62,8 +62,8 @@ public struct Attention<Kv : IKvFormat>
     public uint capacity;
 
     public float* query(Query query) { return queries + (query.token * HEADS + query.head) * DIMS; }
-    public Kv key(uint kvHead, uint position, uint octet) { return Kv.load(keys + row(kvHead, position), DIMS, octet); }
-    public Kv value(uint kvHead, uint position, uint octet) { return Kv.load(values + row(kvHead, position), DIMS, octet); }
+    /// From `keys` or from `values`.
+    public Kv cached(uint* cache, uint kvHead, uint position, uint octet) { return Kv.load(cache + row(kvHead, position), DIMS, octet); }
 
     /// Makes a token's key and value as the cache holds them, and stores them if this thread is `active`.
     [ForceInline]

@@ -13,8 +13,8 @@ public interface IElement
     static uint join(Scalar low, Scalar high);
     static float2 unpack(uint word);
 
-    /// A quad of weights, in the order of `IFormat.halves`.
-    static uint2 quad<Format : IFormat>(Format weights, uint quad);
+    /// A quad of weights, in the order of `IUnpacked.halves`.
+    static uint2 quad<Group : IUnpacked>(Group weights, uint quad);
 }
 
 public struct HalfElement : IElement
@@ -25,7 +25,7 @@ public struct HalfElement : IElement
     public static half2 split(uint word) { return bit_cast<half2>(word); }
     public static uint join(half low, half high) { return bit_cast<uint>(half2(low, high)); }
     public static float2 unpack(uint word) { return unpackHalves(word); }
-    public static uint2 quad<Format : IFormat>(Format weights, uint quad) { return weights.halves(quad); }
+    public static uint2 quad<Group : IUnpacked>(Group weights, uint quad) { return weights.halves(quad); }
 }
 
 /// For BF16 weights, which halves can't all hold.
@@ -39,7 +39,7 @@ public struct BFloatElement : IElement
     public static float2 unpack(uint word) { return unpackBFloats(word); }
 
     /// Narrowing only undoes the widening, so compilers drop both.
-    public static uint2 quad<Format : IFormat>(Format weights, uint quad)
+    public static uint2 quad<Group : IUnpacked>(Group weights, uint quad)
     {
         let bits = asuint(weights.floats(quad));
         return bits.xy >> 16 | bits.zw & 0xffff0000;

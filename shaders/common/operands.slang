@@ -22,7 +22,7 @@ public interface IOperand
     /// Of a whole group.
     static const uint PIECES;
 
-    static This decode<Format : IFormat>(Format weights, uint part);
+    static This decode<Group : IUnpacked>(Group weights, uint part);
     static This load<Pieces : IPieces>(Pieces group, uint part);
     void store<Pieces : IPieces>(Pieces group, uint part);
 
@@ -42,7 +42,7 @@ public struct FloatOperand : IOperand
 
     __init(float4 values) { this.values = values; }
 
-    public static This decode<Format : IFormat>(Format weights, uint part) { return This(weights.floats(part)); }
+    public static This decode<Group : IUnpacked>(Group weights, uint part) { return This(weights.floats(part)); }
     public static This load<Pieces : IPieces>(Pieces group, uint part) { return This(asfloat(group.get(part))); }
     public void store<Pieces : IPieces>(Pieces group, uint part) { group.set(part, asuint(values)); }
 
@@ -73,7 +73,7 @@ public struct Int8Operand : IOperand
     uint4 codes[2];
     float4 terms;
 
-    public static This decode<Format : IFormat>(Format weights, uint part)
+    public static This decode<Group : IUnpacked>(Group weights, uint part)
     {
         This operand;
         [ForceUnroll]

@@ -5,6 +5,13 @@ module words;
 public uint divideUp(uint value, uint divisor) { return (value + divisor - 1) / divisor; }
 public uint roundUp(uint value, uint multiple) { return divideUp(value, multiple) * multiple; }
 
+/// `value`, where the driver can't see it: it stays in a register, and a loop up to it stays a loop.
+public uint opaque(uint value)
+{
+    let workgroups = spirv_asm { result:$$uint3 = OpLoad builtin(NumWorkgroups:uint3); };
+    return value * min(workgroups.z, 1);
+}
+
 // Slang takes a pointer to be aligned as its scalars are, and drivers would then split these into single words.
 public uint2 load2(uint* at) { return loadAligned<8>((uint2*)at); }
 public uint4 load4(uint* at) { return loadAligned<16>((uint4*)at); }

@@ -118,13 +118,25 @@ public struct Block45<let CODE_BITS : uint> : IBlock
         return header;
     }
 
-    /// The first four groups have the low six bits of the bytes of a word of scales and a word of mins. The other
-    /// four have those bytes' top two bits, above a nibble from the last word.
+    /// The 6-bit scale, and the min 16 bits above it. The first four groups have the low six bits of the bytes of a word
+    /// of scales and a word of mins. The other four have those bytes' top two bits, above a nibble from the last word.
+    uint smallPair(uint group)
+    {
+        let shifted = words.yzw >> group % 4 * 8;
+        let bytes = bitfieldInsert(shifted.x, shifted.y, 16, 16);
+        let late = (shifted.z & 0xff) * 0x1001 & 0x000f000f | bytes >> 2 & 0x00300030;
+        return (group % 8 < 4 ? bytes : late) & 0x003f003f;
+    }
+
     public float2 scaleAndMin(uint group, uint half)
     {
-        let bytes = words.yzw >> group % 4 * 8;
-        let late = (uint2(bytes.z, bytes.z >> 4) & 0x0f) | (bytes.xy >> 2 & 0x30);
-        return unpackHalves(words.x) * float2(group % 8 < 4 ? bytes.xy & 0x3f : late);
+        let small = smallPair(group);
+        return unpackHalves(words.x) * float2(small & 0xffff, small >> 16);
+    }
+
+    public override half2 narrowScaleAndMin(uint group, uint which)
+    {
+        return bit_cast<half2>(words.x) * twoFields(smallPair(group), 0x003f003f, half(1024), 0);
     }
 }
 

@@ -35,8 +35,8 @@ public interface ICoding
     /// Runs once, at load. The header must be the same for all groups of a block.
     static Packed gather(Bytes block, uint group);
 
-    /// The quad as signed bytes.
-    static uint codes(Packed packed, uint group, uint quad);
+    /// Each quad as signed bytes.
+    static uint[QUADS] codes(Packed packed, uint group);
 
     static float scale(Packed packed, uint group, uint half);
 }
@@ -93,8 +93,42 @@ struct Plane<let SIZE : uint>
     }
 }
 
+/// For codings whose quads are decoded one by one.
+[ForceInline]
+public uint[QUADS] eachQuad<Decode : IFunc<uint, uint>>(Decode decode)
+{
+    uint quads[QUADS];
+    [ForceUnroll]
+    for (uint quad = 0; quad < QUADS; quad++)
+        quads[quad] = decode(quad);
+    return quads;
+}
+
+public struct ScaledBytes : IUnpacked
+{
+    uint quads[QUADS];
+    float2 scales;
+
+    __init(uint quads[QUADS], float2 scales)
+    {
+        this.quads = quads;
+        this.scales = scales;
+    }
+
+    public override uint codes(uint quad) { return quads[quad]; }
+    public override float2 affine(uint half) { return { scales[half], 0 }; }
+    public float4 floats(uint quad) { return float4(signedBytes(quads[quad])) * scales[quad / 4]; }
+
+    public uint2 halves(uint quad)
+    {
+        let scale = half(scales[quad / 4]);
+        return { bit_cast<uint>(alternateBytes(quads[quad], 0) * scale), bit_cast<uint>(alternateBytes(quads[quad] >> 8, 0) * scale) };
+    }
+}
+
 public struct Coded<Coding : ICoding> : IFormat
 {
+    public typealias Unpacked = ScaledBytes;
     typealias Codes = Plane<Coding.CODE_BYTES>;
     typealias Extras = Plane<Coding.EXTRA_BYTES>;
     typealias Headers = Plane<Coding.HEADER_BYTES>;
@@ -144,21 +178,11 @@ public struct Coded<Coding : ICoding> : IFormat
         return weights;
     }
 
-    Packed packed()
+    public ScaledBytes unpack()
     {
         let header = Headers.extract(loaded.header, group / Coding.GROUPS);
-        return { loaded.codes, Extras.extract(loaded.extra, group).x, header, loaded.codebook };
-    }
-
-    public override uint codes(uint quad) { return Coding.codes(packed(), group % Coding.GROUPS, quad); }
-    public override float2 affine(uint half) { return { Coding.scale(packed(), group % Coding.GROUPS, half), 0 }; }
-
-    public float4 floats(uint quad) { return float4(signedBytes(codes(quad))) * affine(quad / 4).x; }
-
-    public uint2 halves(uint quad)
-    {
-        let bytes = codes(quad);
-        let scale = half(affine(quad / 4).x);
-        return { bit_cast<uint>(alternateBytes(bytes, 0) * scale), bit_cast<uint>(alternateBytes(bytes >> 8, 0) * scale) };
+        let packed = Packed(loaded.codes, Extras.extract(loaded.extra, group).x, header, loaded.codebook);
+        let within = group % Coding.GROUPS;
+        return ScaledBytes(Coding.codes(packed, within), float2(Coding.scale(packed, within, 0), Coding.scale(packed, within, 1)));
     }
 }

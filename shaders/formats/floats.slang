@@ -26,8 +26,10 @@ struct Planes<let PLANES : uint>
     }
 }
 
-public struct F32 : IFormat
+public struct F32 : IFormat, IUnpacked
 {
+    public typealias Unpacked = This;
+
     Planes<8> data;
 
     public static uint rowWords(uint columns) { return Planes<8>.rowWords(columns); }
@@ -48,6 +50,7 @@ public struct F32 : IFormat
         return loaded;
     }
 
+    public This unpack() { return this; }
     public float4 floats(uint quad) { return asfloat(data.planes[quad]); }
     public uint2 halves(uint quad) { return { packHalves(floats(quad).xz), packHalves(floats(quad).yw) }; }
 }
@@ -75,8 +78,10 @@ public struct BFloat : INarrowFloat
 }
 
 /// Each quad is stored in the order of `halves`.
-public struct Narrow<T : INarrowFloat> : IFormat
+public struct Narrow<T : INarrowFloat> : IFormat, IUnpacked
 {
+    public typealias Unpacked = This;
+
     Planes<4> data;
 
     public static uint rowWords(uint columns) { return Planes<4>.rowWords(columns); }
@@ -105,6 +110,7 @@ public struct Narrow<T : INarrowFloat> : IFormat
 
     uint2 stored(uint quad) { return quad % 2 == 0 ? data.planes[quad / 2].xy : data.planes[quad / 2].zw; }
 
+    public This unpack() { return this; }
     public float4 floats(uint quad) { return float4(T.unpack(stored(quad).x), T.unpack(stored(quad).y)).xzyw; }
     public uint2 halves(uint quad) { return { T.toHalves(stored(quad).x), T.toHalves(stored(quad).y) }; }
 }

@@ -34,10 +34,27 @@ public struct Codebook
     public uint* words() { return spirv_asm { result:$$Ptr<uint> = OpBitcast $address; }; }
 }
 
+/// A group whose quads can be asked for.
+public interface IUnpacked
+{
+    float4 floats(uint quad);
+
+    /// The quad as two pairs of halves, in the order (0, 2), (1, 3): one mask takes alternate bytes from a word.
+    uint2 halves(uint quad);
+
+    /// The quad as signed bytes, for formats that are made of them: weight = scale * code + offset.
+    uint codes(uint quad) { return 0; }
+
+    /// The scale and offset of `codes` for each half of the group, as (scale, offset).
+    float2 affine(uint half) { return float2(0); }
+}
+
 /// One group of a row, in registers and still packed: `load` only starts the loads, so a kernel can call it long
 /// before it needs the weights. `columns` is always the row's length, and a constant.
 public interface IFormat
 {
+    associatedtype Unpacked : IUnpacked;
+
     /// The size of a row on the device, a multiple of 4.
     static uint rowWords(uint columns);
 
@@ -50,14 +67,6 @@ public interface IFormat
     /// `row` must be a row that was written, even if the result is thrown away: decoding may follow that address.
     static This load(uint* row, uint columns, uint group);
 
-    float4 floats(uint quad);
-
-    /// The quad as two pairs of halves, in the order (0, 2), (1, 3): one mask takes alternate bytes from a word.
-    uint2 halves(uint quad);
-
-    /// The quad as signed bytes, for formats that are made of them: weight = scale * code + offset.
-    uint codes(uint quad) { return 0; }
-
-    /// The scale and offset of `codes` for each half of the group, as (scale, offset).
-    float2 affine(uint half) { return float2(0); }
+    /// Does the work that the quads share. It is a step of its own because drivers don't always merge repeated work.
+    Unpacked unpack();
 }

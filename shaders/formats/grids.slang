@@ -87,10 +87,10 @@ public struct Iq3S : ICoding
         return { block.twoWords(2 + 8 * group).xyxy, spreadSigns(block.word(74 + 4 * group)), header };
     }
 
-    public static uint codes(Packed packed, uint group, uint quad)
+    public static uint[QUADS] codes(Packed packed, uint group)
     {
         let ninths = (group < 4 ? packed.header.x : packed.header.y) >> group % 4 * 8;
-        return withSigns(quadPoint(packed, quad, bitfieldExtract(ninths, quad, 1)), packed.extra, quad);
+        return eachQuad((uint quad) => withSigns(quadPoint(packed, quad, ninths >> quad & 1), packed.extra, quad));
     }
 
     public static float scale(Packed packed, uint group, uint half)
@@ -112,9 +112,10 @@ public struct Iq3Xxs : ICoding
         return { block.twoWords(2 + 8 * group).xyxy, signs, uint4(block.halfword(0)) };
     }
 
-    public static uint codes(Packed packed, uint group, uint quad)
+    public static uint[QUADS] codes(Packed packed, uint group)
     {
-        return withSigns(quadPoint(packed, quad, 0), withEighthSigns(packed.extra), quad);
+        let signs = withEighthSigns(packed.extra);
+        return eachQuad((uint quad) => withSigns(quadPoint(packed, quad, 0), signs, quad));
     }
 
     public static float scale(Packed packed, uint group, uint half) { return oddMultiple(packed.header.x, packed.extra >> 28) / 4; }
@@ -134,10 +135,10 @@ public struct Iq2S : ICoding
         return { codes.xyxy, block.byte(74 + group) | block.byte(66 + group) << 8, uint4(block.halfword(0)) };
     }
 
-    public static uint codes(Packed packed, uint group, uint quad)
+    public static uint[QUADS] codes(Packed packed, uint group)
     {
-        let high = bitfieldExtract(packed.extra, 8 + quad / 2 * 2, 2);
-        return withSigns(octetPoint(packed, quad, high), packed.codes.y, quad);
+        let highs = packed.extra >> 8;
+        return eachQuad((uint quad) => withSigns(octetPoint(packed, quad, highs >> quad / 2 * 2 & 3), packed.codes.y, quad));
     }
 
     public static float scale(Packed packed, uint group, uint half)
@@ -162,10 +163,10 @@ public struct Iq2Xs : ICoding
         return { codes.xyxy, block.byte(66 + group), uint4(block.halfword(0)) };
     }
 
-    public static uint codes(Packed packed, uint group, uint quad)
+    public static uint[QUADS] codes(Packed packed, uint group)
     {
-        let high = bitfieldExtract(packed.codes.y, 28 + quad / 2, 1);
-        return withSigns(octetPoint(packed, quad, high), withEighthSigns(packed.codes.y), quad);
+        let signs = withEighthSigns(packed.codes.y);
+        return eachQuad((uint quad) => withSigns(octetPoint(packed, quad, packed.codes.y >> (28 + quad / 2) & 1), signs, quad));
     }
 
     public static float scale(Packed packed, uint group, uint half)
@@ -187,9 +188,10 @@ public struct Iq2Xxs : ICoding
         return { uint4(stored.x, spreadSevensAndScale(stored.y), 0, 0), 0, uint4(block.halfword(0)) };
     }
 
-    public static uint codes(Packed packed, uint group, uint quad)
+    public static uint[QUADS] codes(Packed packed, uint group)
     {
-        return withSigns(octetPoint(packed, quad, 0), withEighthSigns(packed.codes.y), quad);
+        let signs = withEighthSigns(packed.codes.y);
+        return eachQuad((uint quad) => withSigns(octetPoint(packed, quad, 0), signs, quad));
     }
 
     public static float scale(Packed packed, uint group, uint half) { return oddMultiple(packed.header.x, packed.codes.y >> 28) / 8; }
@@ -211,10 +213,10 @@ public struct Iq1M : ICoding
         return { uint4(block.word(4 * group)), block.halfword(32 + 2 * group), header.xyxy };
     }
 
-    public static uint codes(Packed packed, uint group, uint quad)
+    public static uint[QUADS] codes(Packed packed, uint group)
     {
-        let nibble = packed.extra >> quad / 2 * 4;
-        return ternaryPoint(packed, quad, nibble & 7, nibble >> 3 & 1);
+        let nibbles = packed.extra;
+        return eachQuad((uint quad) => ternaryPoint(packed, quad, nibbles >> quad / 2 * 4 & 7, nibbles >> (quad / 2 * 4 + 3) & 1));
     }
 
     public static float scale(Packed packed, uint group, uint half)
@@ -236,9 +238,10 @@ public struct Iq1S : ICoding
         return { uint4(block.word(2 + 4 * group)), block.halfword(34 + 2 * group), uint4(block.halfword(0)) };
     }
 
-    public static uint codes(Packed packed, uint group, uint quad)
+    public static uint[QUADS] codes(Packed packed, uint group)
     {
-        return ternaryPoint(packed, quad, bitfieldExtract(packed.extra, quad / 2 * 3, 3), bitfieldExtract(packed.extra, 15, 1));
+        let below = bitfieldExtract(packed.extra, 15, 1);
+        return eachQuad((uint quad) => ternaryPoint(packed, quad, packed.extra >> quad / 2 * 3 & 7, below));
     }
 
     public static float scale(Packed packed, uint group, uint half)

@@ -31,14 +31,19 @@ public interface IBlock
 
     /// (scale, min) for one half of the group.
     float2 scaleAndMin(uint group, uint half);
+
+    half2 narrowScaleAndMin(uint group, uint which) { return half2(scaleAndMin(group, which)); }
 }
 
-/// Signed bytes 0 and 2, less `zero`, without an integer conversion: 0x6400 is the half 1024, whose last bit is worth 1.
-/// A signed byte, made unsigned by its top bit, lands in the mantissa as 1024 + 128 + code.
-public half2 alternateBytes(uint codes, int zero)
+/// Whole numbers from bit fields, two at once and with no conversion. `base` is a half whose last bit under `mask` is
+/// worth 1, so the fields land in its mantissa. A mask and an XOR are one instruction, if only one is a literal.
+public half2 twoFields(uint word, uint mask, half base, int zero)
 {
-    return bit_cast<half2>((codes & 0x00ff00ff) ^ 0x64806480) - half(1152 + zero);
+    return bit_cast<half2>(word & mask ^ opaque(bit_cast<uint>(half2(base)))) - (base + half(zero));
 }
+
+/// Signed bytes 0 and 2, less `zero`. The 128 in the base flips their top bits, which makes them unsigned.
+public half2 alternateBytes(uint codes, int zero) { return twoFields(codes, 0x00ff00ff, half(1024 + 128), zero); }
 
 /// WIDTH bits of each of a group's 32 codes, in WIDTH words: 1, 2, 4 or 8, or 0 for no plane at all.
 /// A byte of a word holds the same weight of 8 / WIDTH consecutive quads.
@@ -81,8 +86,10 @@ struct BitPlane<let WIDTH : uint>
     }
 }
 
-public struct Quantized<Block : IBlock> : IFormat
+public struct Quantized<Block : IBlock> : IFormat, IUnpacked
 {
+    public typealias Unpacked = This;
+
     static const uint LOW_BITS = 2 << (Block.BITS / 4);  // 2, 4 or 8
     static const uint HIGH_BITS = Block.BITS - LOW_BITS;
 
@@ -138,6 +145,7 @@ public struct Quantized<Block : IBlock> : IFormat
         return loaded;
     }
 
+    public This unpack() { return this; }
     public override uint codes(uint quad) { return low.extract(quad) | high.extract(quad) << LOW_BITS; }
 
     public override float2 affine(uint half)
@@ -154,12 +162,18 @@ public struct Quantized<Block : IBlock> : IFormat
 
     public uint2 halves(uint quad)
     {
-        let scales = half2(header.scaleAndMin(group, quad / 4));
-        return { twoHalves(codes(quad), scales), twoHalves(codes(quad) >> 8, scales) };
+        let scales = header.narrowScaleAndMin(group, quad / 4);
+        let first = fma(twoCodes(quad, 0), scales.xx, -scales.yy);
+        let second = fma(twoCodes(quad, 1), scales.xx, -scales.yy);
+        return { bit_cast<uint>(first), bit_cast<uint>(second) };
     }
 
-    static uint twoHalves(uint codes, half2 scales)
+    /// Those of bytes `byte` and `byte + 2`, less ZERO. Nibbles are taken where they are, which saves most shifts.
+    half2 twoCodes(uint quad, uint byte)
     {
-        return bit_cast<uint>(fma(alternateBytes(codes, Block.ZERO), scales.xx, -scales.yy));
+        if (Block.BITS != 4)
+            return alternateBytes(codes(quad) >> 8 * byte, Block.ZERO);
+        let word = low.words[0][quad / 2] >> 8 * byte;
+        return twoFields(word, 0x000f000f << quad % 2 * 4, half(1024 >> quad % 2 * 4), Block.ZERO);
     }
 }

@@ -38,23 +38,20 @@ uint4 slice<let RUN : uint>(Bytes nibbles)
     return sliced;
 }
 
-/// A round of a transposition of 8 x 8 bits in every byte. Of each word's bits it keeps the half that has the quad,
-/// and puts `high`'s above `low`'s, in the places that `upper` marks.
-uint merge(uint low, uint high, uint quad, uint span, uint upper)
+/// Looks a sliced group up, and transposes the 8 x 8 bits in every byte: each round swaps blocks of half the size.
+uint[QUADS] values<Table : ITable>(uint4 sliced)
 {
-    return choose(upper, low >> (quad & span), high << (~quad & span));
-}
-
-/// The eight quads of a group have most of this in common, and compilers compute that once.
-uint values<Table : ITable>(uint4 sliced, uint quad)
-{
-    let bits = Table.lookUp(sliced);
-    uint4 fours;
+    var words = Table.lookUp(sliced);
     [ForceUnroll]
-    for (uint i = 0; i < 4; i++)
-        fours[i] = merge(bits[i], bits[i + 4], quad, 4, 0xf0f0f0f0);
-    let twos = uint2(merge(fours.x, fours.z, quad, 2, 0xcccccccc), merge(fours.y, fours.w, quad, 2, 0xcccccccc));
-    return merge(twos.x, twos.y, quad, 1, 0xaaaaaaaa);
+    for (uint span = 4; span > 0; span /= 2)
+    {
+        let upper = opaque(span == 4 ? 0xf0f0f0f0 : span == 2 ? 0xcccccccc : 0xaaaaaaaa);
+        let before = words;
+        [ForceUnroll]
+        for (uint i = 0; i < QUADS; i++)
+            words[i] = choose(upper, before[i & ~span] >> (i & span), before[i | span] << (~i & span));
+    }
+    return words;
 }
 
 /// An f16 scale, 16 bytes of nibbles.
@@ -64,7 +61,7 @@ public struct Iq4Nl<Table : ITable> : ICoding
     public static const uint CODE_BYTES = 16, EXTRA_BYTES = 0, HEADER_BYTES = 2;
 
     public static Packed gather(Bytes block, uint group) { return { slice<16>(block.from(2)), 0, uint4(block.halfword(0)) }; }
-    public static uint codes(Packed packed, uint group, uint quad) { return values<Table>(packed.codes, quad); }
+    public static uint[QUADS] codes(Packed packed, uint group) { return values<Table>(packed.codes); }
     public static float scale(Packed packed, uint group, uint half) { return lowHalf(packed.header.x); }
 }
 
@@ -79,7 +76,7 @@ public struct Iq4Xs<Table : ITable> : ICoding
         return { slice<16>(block.from(8 + 16 * group)), 0, block.twoWords(0).xyxy };
     }
 
-    public static uint codes(Packed packed, uint group, uint quad) { return values<Table>(packed.codes, quad); }
+    public static uint[QUADS] codes(Packed packed, uint group) { return values<Table>(packed.codes); }
 
     public static float scale(Packed packed, uint group, uint half)
     {
@@ -95,7 +92,7 @@ public struct Mxfp4<Table : ITable> : ICoding
     public static const uint CODE_BYTES = 16, EXTRA_BYTES = 0, HEADER_BYTES = 1;
 
     public static Packed gather(Bytes block, uint group) { return { slice<16>(block.from(1)), 0, uint4(block.byte(0)) }; }
-    public static uint codes(Packed packed, uint group, uint quad) { return values<Table>(packed.codes, quad); }
+    public static uint[QUADS] codes(Packed packed, uint group) { return values<Table>(packed.codes); }
 
     /// 2^(exponent - 128), or 0 for the two exponents that would make it subnormal.
     public static float scale(Packed packed, uint group, uint half)
@@ -115,7 +112,7 @@ public struct Nvfp4<Table : ITable> : ICoding
         return { slice<8>(block.from(4 + 16 * group)), 0, uint4(block.word(0)) };
     }
 
-    public static uint codes(Packed packed, uint group, uint quad) { return values<Table>(packed.codes, quad); }
+    public static uint[QUADS] codes(Packed packed, uint group) { return values<Table>(packed.codes); }
 
     /// Four bits of exponent, biased by 7, over three of mantissa; halved for the table. Its NaN, 0x7f, counts as 0.
     public static float scale(Packed packed, uint group, uint half)

@@ -89,9 +89,10 @@ public struct PackedTrits : ICoding
     }
 
     /// One less than the digits. Going through 127 keeps a borrow within its byte.
-    public static uint codes(Packed packed, uint group, uint quad)
+    public static uint[QUADS] codes(Packed packed, uint group)
     {
-        return ((pairOf(packed, group, 2 * quad) | pairOf(packed, group, 2 * quad + 1) << 8) + byteMask(7)) ^ 0x80808080;
+        return eachQuad((uint quad) =>
+            ((pairOf(packed, group, 2 * quad) | pairOf(packed, group, 2 * quad + 1) << 8) + byteMask(7)) ^ 0x80808080);
     }
 
     public static float scale(Packed packed, uint group, uint half) { return lowHalf(packed.header.x); }

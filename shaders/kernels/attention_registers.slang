@@ -3,11 +3,15 @@
 // Each warp has 16 queries of one KV head. The workgroup brings KEYS keys and values at a time into shared memory as
 // halves, loading the next ones while it works on these. Sums and left matrices have the same order of elements, so the
 // scores that a thread gets from the first multiplication are the weights that it must give to the second.
+//
+// A large head's results don't fit in registers. Several workgroups then compute the same scores, and each weighs
+// VALUE_DIMS of the values' dimensions.
 import common.attention;
 import common.fragments;
 
 extern struct Kv : IKvFormat;
 extern static const uint KEYS;
+extern static const uint VALUE_DIMS;
 
 [vk::push_constant] Attention<Kv> arguments;
 
@@ -15,43 +19,43 @@ typealias Halves = Left<HalfElement>;
 typealias Tiled = Right<HalfElement>;
 
 static const uint TILE = THREADS / WARP * 16;
-static const uint OCTETS = DIMS / 8;
-static const uint PITCH = OCTETS + 1;  // spreads the rows over the banks
-static const uint SHARE = (KEYS * OCTETS + THREADS - 1) / THREADS;
+// An octet more than a row has, which spreads the rows over the banks.
+static const uint KEY_PITCH = DIMS / 8 + 1;
+static const uint VALUE_PITCH = VALUE_DIMS / 8 + 1;
 
-groupshared uint4 keyTile[KEYS * PITCH];
-groupshared uint4 valueTile[KEYS * PITCH];
+groupshared uint4 keyTile[KEYS * KEY_PITCH];
+groupshared uint4 valueTile[KEYS * VALUE_PITCH];
 groupshared float2 neighbours[THREADS];
 
-/// A thread's share of the keys and values, on their way from the cache to the tiles.
-struct Share
+/// A thread's share of the keys or of the values, on their way from the cache to a tile.
+struct Share<let PITCH : uint>
 {
-    Kv keys[SHARE];
-    Kv values[SHARE];
+    static const uint OCTETS = PITCH - 1;
+    static const uint SIZE = (KEYS * OCTETS + THREADS - 1) / THREADS;
+
+    Kv octets[SIZE];
 
     /// Positions past the end may hold anything, and NaN times a weight of zero is NaN: they are never read.
-    [mutating]
-    void load(uint kvHead, uint first, uint end, uint thread)
+    __init(uint* cache, uint kvHead, uint first, uint end, uint firstDim, uint thread)
     {
         [ForceUnroll]
-        for (uint i = 0; i < SHARE; i++)
+        for (uint i = 0; i < SIZE; i++)
         {
             let item = i * THREADS + thread;
-            keys[i] = arguments.key(kvHead, min(first + item / OCTETS, end - 1), item % OCTETS);
-            values[i] = arguments.value(kvHead, min(first + item / OCTETS, end - 1), item % OCTETS);
+            let octet = min(firstDim / 8 + item % OCTETS, DIMS / 8 - 1);
+            octets[i] = arguments.cached(cache, kvHead, min(first + item / OCTETS, end - 1), octet);
         }
     }
 
-    void store(uint thread)
+    [ForceInline]
+    void store<let LENGTH : int>(__ref groupshared uint4 tile[LENGTH], uint thread)
     {
         [ForceUnroll]
-        for (uint i = 0; i < SHARE; i++)
+        for (uint i = 0; i < SIZE; i++)
         {
             let item = i * THREADS + thread;
-            if (KEYS * OCTETS % THREADS != 0 && item >= KEYS * OCTETS)
-                continue;
-            keyTile[item / OCTETS * PITCH + item % OCTETS] = keys[i].halves();
-            valueTile[item / OCTETS * PITCH + item % OCTETS] = values[i].halves();
+            if (KEYS * OCTETS % THREADS == 0 || item < KEYS * OCTETS)
+                tile[item / OCTETS * PITCH + item % OCTETS] = octets[i].halves();
         }
     }
 }
@@ -73,11 +77,11 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     Query queries[2] = { Query(batch, kvHead, number), Query(batch, kvHead, number + 8) };
     let places = thread % 4 * 2 + uint4(0, 1, 8, 9);
 
-    Share share;
-    share.load(kvHead, first.firstKey(), end, thread);
+    let firstDim = VALUE_DIMS == DIMS ? 0 : workgroup.z * VALUE_DIMS;
+    var keys = Share<KEY_PITCH>(arguments.keys, kvHead, first.firstKey(), end, 0, thread);
+    var values = Share<VALUE_PITCH>(arguments.values, kvHead, first.firstKey(), end, firstDim, thread);
 
     Halves scaled[DIMS / 16];
-    Sums sums[DIMS / 16];
     [ForceUnroll]
     for (uint d = 0; d < DIMS / 16; d++)
     {
@@ -85,8 +89,11 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         let far = arguments.query(queries[1]) + 16 * d + places.x;
         scaled[d] = Halves(uint4(
             lineHalves(float4(load2(near), load2(near + 8)) * SCALE), lineHalves(float4(load2(far), load2(far + 8)) * SCALE)));
-        sums[d] = Sums.zero();
     }
+    Sums sums[VALUE_DIMS / 16];
+    [ForceUnroll]
+    for (uint d = 0; d < VALUE_DIMS / 16; d++)
+        sums[d] = Sums.zero();
     var largestScores = float2(NO_SCORE);
     var weights = float2(0);
     if (SINKS)
@@ -99,9 +106,11 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     for (uint firstKey = first.firstKey(); firstKey < end; firstKey += KEYS)
     {
         GroupMemoryBarrierWithGroupSync();
-        share.store(thread);
+        keys.store(keyTile, thread);
+        values.store(valueTile, thread);
         GroupMemoryBarrierWithGroupSync();
-        share.load(kvHead, firstKey + KEYS, end, thread);
+        keys = Share<KEY_PITCH>(arguments.keys, kvHead, firstKey + KEYS, end, 0, thread);
+        values = Share<VALUE_PITCH>(arguments.values, kvHead, firstKey + KEYS, end, firstDim, thread);
 
         Sums products[KEYS / 16];
         [ForceUnroll]
@@ -112,7 +121,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         {
             let k = i % (KEYS / 16);
             let d = i / (KEYS / 16);
-            products[k].multiplyAdd(scaled[d], Tiled.fromColumns(keyTile, 16 * k * PITCH + 2 * d, PITCH, thread), thread);
+            products[k].multiplyAdd(scaled[d], Tiled.fromColumns(keyTile, 16 * k * KEY_PITCH + 2 * d, KEY_PITCH, thread), thread);
         }
 
         float4 scores[KEYS / 16][2];
@@ -135,7 +144,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         largestScores = raised;
         weights *= factors;
         [ForceUnroll]
-        for (uint d = 0; d < DIMS / 16; d++)
+        for (uint d = 0; d < VALUE_DIMS / 16; d++)
             sums[d].scaleLines(factors);
 
         [ForceUnroll]
@@ -146,17 +155,17 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             weights += float2(total(near), total(far));
             let left = Halves(uint4(lineHalves(near), lineHalves(far)));
             [ForceUnroll]
-            for (uint d = 0; d < DIMS / 16; d++)
-                sums[d].multiplyAdd(left, Tiled.fromRows(valueTile, 16 * k * PITCH + 2 * d, PITCH, thread), thread);
+            for (uint d = 0; d < VALUE_DIMS / 16; d++)
+                sums[d].multiplyAdd(left, Tiled.fromRows(valueTile, 16 * k * VALUE_PITCH + 2 * d, VALUE_PITCH, thread), thread);
         }
     }
 
     let inverses = 1 / reduce<Sum, 1, 4>(weights, thread, neighbours);
     [ForceUnroll]
-    for (uint i = 0; i < DIMS / 8; i++)
+    for (uint i = 0; i < VALUE_DIMS / 8; i++)
     {
         let results = sums[i / 2].line(i % 2) * inverses[i % 2];
-        arguments.write(queries[i % 2], i / 2 * 16 + places.x, results.xy);
-        arguments.write(queries[i % 2], i / 2 * 16 + places.z, results.zw);
+        arguments.write(queries[i % 2], firstDim + i / 2 * 16 + places.x, results.xy);
+        arguments.write(queries[i % 2], firstDim + i / 2 * 16 + places.z, results.zw);
     }
 }

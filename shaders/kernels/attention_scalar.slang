@@ -69,8 +69,8 @@ struct Turn
         [ForceUnroll]
         for (uint i = 0; i < 4 * PIECES; i++)
         {
-            keys[i % 4][i / 4] = arguments.key(kvHead, inside[i % 4], place.octet(i / 4));
-            values[i % 4][i / 4] = arguments.value(kvHead, inside[i % 4], place.octet(i / 4));
+            keys[i % 4][i / 4] = arguments.cached(arguments.keys, kvHead, inside[i % 4], place.octet(i / 4));
+            values[i % 4][i / 4] = arguments.cached(arguments.values, kvHead, inside[i % 4], place.octet(i / 4));
         }
     }
 }

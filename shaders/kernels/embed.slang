@@ -33,7 +33,7 @@ void main(uint3 id: SV_DispatchThreadID)
     let row = (POSITIONS ? position : arguments.tokens[position]) - arguments.firstRow;
     if (row >= arguments.rows)
         return;
-    let weights = Weights.load(arguments.weights + row * Weights.rowWords(WIDTH), WIDTH, id.x);
+    let weights = Weights.load(arguments.weights + row * Weights.rowWords(WIDTH), WIDTH, id.x).unpack();
     [ForceUnroll]
     for (uint quad = 0; quad < QUADS; quad++)
     {

@@ -29,7 +29,7 @@ void fillTiles(Work work, uint firstRow, uint firstToken, uint firstGroup, uint 
 {
     for (uint item = thread; item < TILE_ROWS * 2; item += THREADS)
     {
-        let weights = work.load<Weights>(firstRow + item / 2, firstGroup + item % 2);
+        let weights = work.load<Weights>(firstRow + item / 2, firstGroup + item % 2).unpack();
         [ForceUnroll]
         for (uint i = 0; i < 4; i++)
             weightTile[item / 2 * PITCH + item % 2 * 4 + i] = uint4(Element.quad(weights, 2 * i), Element.quad(weights, 2 * i + 1));

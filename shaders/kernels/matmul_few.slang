@@ -71,7 +71,10 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         [ForceUnroll]
         for (uint i = 0; i < TOKENS / 8; i++)
             inputs[i] = Group(8 * i + lane / 4, work.end, min(step, STEPS - 1), lane);
-        let weights = next;
+        Weights.Unpacked weights[2 * ROW_FRAGMENTS];
+        [ForceUnroll]
+        for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
+            weights[r] = next[r].unpack();
         [ForceUnroll]
         for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
             next[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, 4 * (step + WARPS) + lane % 4);

@@ -72,9 +72,10 @@ struct Share
             let item = i * THREADS + thread;
             if (item >= TILE_ROWS * STEP)
                 continue;
+            let unpacked = weights[i].unpack();
             [ForceUnroll]
             for (uint part = 0; part < Operand.PARTS; part++)
-                Operand.decode(weights[i], part).store(TilePieces(item % STEP, rowSlot(item / STEP)), part);
+                Operand.decode(unpacked, part).store(TilePieces(item % STEP, rowSlot(item / STEP)), part);
         }
         [ForceUnroll]
         for (uint i = 0; i < INPUT_LOADS; i++)

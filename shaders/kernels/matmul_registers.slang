@@ -8,7 +8,7 @@
 //  - Any row can be any line. So lines g and g + 8 are rows 2g and 2g + 1, and a thread ends up with whole pairs.
 //
 // Activations pass through shared memory in two buffers, 64 columns at a time. While one is multiplied, the next is stored
-// and the one after that is on its way from memory, as are the next 128 columns' weights.
+// and AHEAD more are on their way from memory, as are the next 128 columns' weights.
 import common.fragments;
 import common.matmul;
 
@@ -19,6 +19,8 @@ extern struct Epilogue : IEpilogue;
 extern static const uint ROW_FRAGMENTS;
 extern static const uint TOKEN_FRAGMENTS;
 extern static const uint ROW_WARPS;
+/// 2 where there are registers for it, or else 1.
+extern static const uint AHEAD;
 
 [vk::push_constant] Matmul<Tiling, Epilogue> arguments;
 
@@ -74,7 +76,10 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
         next[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, lane % 4);
     let mine = arguments.staged + Share.distance(firstFragment * FRAGMENT + thread);
-    var share = Share(mine, 1);
+    Share shares[AHEAD];
+    [ForceUnroll]
+    for (uint i = 0; i < AHEAD; i++)
+        shares[i] = Share(mine, 1 + i);
     Share(mine, 0).store(0, thread);
 
     Sums sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
@@ -85,13 +90,16 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [loop]
     for (uint step = 0; step < STEPS; step++)
     {
-        let weights = next;
+        Weights.Unpacked weights[2 * ROW_FRAGMENTS];
+        [ForceUnroll]
+        for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
+            weights[r] = next[r].unpack();
         [ForceUnroll]
         for (uint half = 0; half < 2; half++)
         {
             GroupMemoryBarrierWithGroupSync();
-            share.store(1 - half, thread);
-            share = Share(mine, 2 * step + half + 2);
+            shares[half % AHEAD].store(1 - half, thread);
+            shares[half % AHEAD] = Share(mine, 2 * step + half + 1 + AHEAD);
             if (half == 0)
             {
                 [ForceUnroll]

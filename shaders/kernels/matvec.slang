@@ -119,13 +119,17 @@ struct Slice
     {
         if (!exists(group))
             return;
+        Weights.Unpacked unpacked[2 * PAIRS];
+        [ForceUnroll]
+        for (uint i = 0; i < 2 * PAIRS; i++)
+            unpacked[i] = weights[i].unpack();
         [ForceUnroll]
         for (uint part = 0; part < Operand.PARTS; part++)
         {
             let x = stagedInput(group, part);
             [ForceUnroll]
             for (uint i = 0; i < 2 * PAIRS; i++)
-                sums[i / 2][i % 2] = Operand.decode(weights[i], part).multiplyAdd(x, sums[i / 2][i % 2]);
+                sums[i / 2][i % 2] = Operand.decode(unpacked[i], part).multiplyAdd(x, sums[i / 2][i % 2]);
         }
     }
 }

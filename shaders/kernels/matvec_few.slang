@@ -37,10 +37,10 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [loop]
     for (uint group = lane; group < GROUPS; group += TEAM)
     {
-        Weights weights[2 * PAIRS];
+        Weights.Unpacked weights[2 * PAIRS];
         [ForceUnroll]
         for (uint r = 0; r < 2 * PAIRS; r++)
-            weights[r] = work.load<Weights>(firstRow + r, group);
+            weights[r] = work.load<Weights>(firstRow + r, group).unpack();
         [ForceUnroll]
         for (uint part = 0; part < Operand.PARTS; part++)
         {

@@ -7,6 +7,8 @@
 // The k-th largest of the chunks' peaks is at most the k-th largest logit, so only a few chunks are read, and about k
 // tokens become candidates. Candidates arrive in any order; all that follows is integer sums and maxima, so the
 // result doesn't depend on it.
+//
+// This code runs once a token, and is fetched from memory each time. So its time follows its length, and loops stay loops.
 import common.sampling;
 
 extern static const uint RESULT_SLOTS;
@@ -140,7 +142,7 @@ float chooseChunks(float peak, uint k, uint thread)
 {
     uint higher = 0;
     [loop]
-    for (uint first = 0; first < CHUNKS; first += 16)
+    for (uint first = 0; first < opaque(CHUNKS); first += 16)
     {
         [ForceUnroll]
         for (uint i = 0; i < 16; i++)
@@ -157,8 +159,9 @@ float chooseChunks(float peak, uint k, uint thread)
     return k <= CHUNKS ? bound : NO_LOGIT;
 }
 
-void addCandidates(uint quad, float4 logits, float least)
+void addCandidates(uint quad, float least)
 {
+    let logits = arguments.sampling.quad(quad);
     [loop]
     for (uint i = 0; i < 4; i++)
     {
@@ -174,25 +177,24 @@ void addCandidates(uint quad, float4 logits, float least)
     }
 }
 
+uint chosenQuad(uint item) { return chunks[item / CHUNK_QUADS] * CHUNK_QUADS + item % CHUNK_QUADS; }
+
 void collectCandidates(float least, uint thread)
 {
     static const uint AT_ONCE = 12;  // loads in flight for each thread
     let quads = chunkCount * CHUNK_QUADS;
     for (uint first = thread; first < quads; first += AT_ONCE * THREADS)
     {
-        uint indices[AT_ONCE];
-        float4 logits[AT_ONCE];
+        uint hits = 0;
         [ForceUnroll]
         for (uint i = 0; i < AT_ONCE; i++)
         {
             let item = first + i * THREADS;
-            indices[i] = item < quads ? chunks[item / CHUNK_QUADS] * CHUNK_QUADS + item % CHUNK_QUADS : VOCABULARY;
-            logits[i] = arguments.sampling.quad(indices[i]);
+            let quad = min(chosenQuad(min(item, quads - 1)), (VOCABULARY - 1) / 4);
+            hits |= uint(any(load4(arguments.sampling.logits + 4 * quad) >= least) & item < quads) << i;
         }
-        [ForceUnroll]
-        for (uint i = 0; i < AT_ONCE; i++)
-            if (largest(logits[i]) >= least)
-                addCandidates(indices[i], logits[i], least);
+        for (; hits != 0; hits &= hits - 1)
+            addCandidates(chosenQuad(first + firstbitlow(hits) * THREADS), least);
     }
     GroupMemoryBarrierWithGroupSync();
     if (candidateCount > SHARED_CANDIDATES)

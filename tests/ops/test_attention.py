@@ -128,11 +128,11 @@ def test_a_long_context_is_split():
 )
 def test_in_registers(heads, kv_type, keys):
     with open_rig(needs="fragments") as rig:
-        rig.force(FragmentTile(2, keys))
+        rig.force(FragmentTile(2, keys, 32))
         check(rig, heads, kv_type, PREFILL, HALVES, 20)
 
 
-@pytest.mark.parametrize("size", [64, 80, 128, 256])
+@pytest.mark.parametrize("size", [64, 80, 128, 176, 256, 512])
 @pytest.mark.parametrize("kv_type", ["f16", "q4_0"])
 def test_in_registers_with_the_default_tiles(size, kv_type):
     with open_rig(needs="fragments") as rig:
@@ -163,7 +163,7 @@ def test_norms_gates_sinks_and_rope_at_far_positions(size, rotary, kv_type, toke
         return np.concatenate([np.ascontiguousarray(pairs).view(float), heads[..., rotary:]], axis=-1)
 
     with open_rig(needs=needs) as rig:
-        rig.force(FragmentTile(2, 16) if needs else None)
+        rig.force(FragmentTile(2, 16, 32) if needs else None)
         norms = [Norm(rig.put(weights.astype(np.float32)), 0.1) for weights in gains]
         rope = Rope.load(rig.loader, frequencies, size, split_pairs=True, gain=1.2)
         preparation = Preparation(rope, *norms, normalize_values=True, gated=True, keys_are_values=True)

@@ -21,7 +21,7 @@ void main(uint3 row: SV_GroupID, uint group: SV_GroupIndex)
     let groups = divideUp(COLUMNS, GROUP);
     if (group >= groups)
         return;
-    let weights = Weights.load(arguments.weights + row.x * Weights.rowWords(COLUMNS), COLUMNS, group);
+    let weights = Weights.load(arguments.weights + row.x * Weights.rowWords(COLUMNS), COLUMNS, group).unpack();
     [ForceUnroll]
     for (uint quad = 0; quad < QUADS; quad++)
     {

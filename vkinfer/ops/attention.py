@@ -9,7 +9,7 @@ from vkinfer.gpu.capabilities import Capabilities
 from vkinfer.gpu.commands import Argument, Dispatch, Out
 from vkinfer.gpu.kernel import Constant, Kernel, kernel
 from vkinfer.gpu.memory import Buffer
-from vkinfer.ops.arithmetic import divide_up, power_of_two_from
+from vkinfer.ops.arithmetic import divide_up, power_of_two_from, round_up
 from vkinfer.ops.formats import KvFormat
 from vkinfer.ops.fragments import WARP
 from vkinfer.ops.heads import Preparation
@@ -35,6 +35,10 @@ class ScalarTile:
     @property
     def size(self) -> int:
         return self.sets * self.queries
+
+    def parts(self, dims: int) -> int:
+        """The workgroups that a tile of queries has."""
+        return self.splits
 
     def near(self, capabilities: Capabilities) -> int:
         return min(max(capabilities.subgroup_size, self.lanes * self.sets), self.threads)
@@ -63,6 +67,7 @@ class FragmentTile:
 
     warps: int
     keys: int
+    value_dims: int
 
     @property
     def size(self) -> int:
@@ -73,11 +78,15 @@ class FragmentTile:
         return 1
 
     def shared_memory(self, dims: int, capabilities: Capabilities) -> int:
-        return 2 * self.keys * (2 * dims + 16)
+        return 2 * self.keys * (dims + self.value_dims + 16)
+
+    def parts(self, dims: int) -> int:
+        return divide_up(dims, self.value_dims)
 
     def kernel(self, step: Step, constants: dict[str, Constant]) -> Kernel:
         orders = step.workspace.fragments or {}
-        return kernel("attention_registers", **constants, **orders, THREADS=WARP * self.warps, KEYS=self.keys)
+        sizes = {"THREADS": WARP * self.warps, "KEYS": self.keys, "VALUE_DIMS": self.value_dims}
+        return kernel("attention_registers", **constants, **orders, **sizes)
 
 
 AttentionTile = ScalarTile | FragmentTile
@@ -98,7 +107,7 @@ class Attention:
     def candidates(self, workspace: Workspace) -> list[AttentionTile]:
         default = self.default(workspace)
         if isinstance(default, FragmentTile):
-            return self._fitting(starmap(FragmentTile, product((4, 8), (32, 64))), workspace)
+            return self._fitting(starmap(FragmentTile, product((4, 8), (16, 32, 64), [default.value_dims])), workspace)
         if workspace.capabilities.cpu:
             return [default]
         most_threads = workspace.capabilities.max_threads
@@ -114,10 +123,11 @@ class Attention:
     def _preferred(self, workspace: Workspace) -> list[AttentionTile]:
         """Best first. The later ones take less shared memory."""
         capabilities, dims = workspace.capabilities, self.format.dims(self.heads.size)
-        # Halves can't hold what bf16 can, and a larger head's results don't fit in registers.
-        in_halves = self.format.narrow_float != "BFloat" and dims <= 256
+        in_halves = self.format.narrow_float != "BFloat"  # halves can't hold what bf16 can
         if self.tokens > 1 and workspace.fragments and capabilities.matrix_attention and in_halves:
-            return [FragmentTile(8 if self.tokens > 128 else 4, keys) for keys in (32, 16)]
+            value_dims = round_up(divide_up(dims, divide_up(dims, 128)), 16)
+            keys = (32, 16) if dims <= 256 else (16,)
+            return [FragmentTile(8 if self.tokens > 128 else 4, count, value_dims) for count in keys]
 
         lanes = _lanes(dims)
         sharing = self.heads.count // self.heads.kv_count
@@ -178,7 +188,7 @@ def attend(
         dispatch = Dispatch(prepare, (workgroups, step.count), arguments)
         step.add("attention prepare", dispatch, bytes=2 * projections.buffer.size)
     tiles = divide_up(step.count * heads.count // heads.kv_count, tile.size)
-    dispatch = Dispatch(tile.kernel(step, constants), (heads.kv_count, tiles, tile.splits), arguments)
+    dispatch = Dispatch(tile.kernel(step, constants), (heads.kv_count, tiles, tile.parts(cache.dims)), arguments)
     flops = 4 * step.count * seen * heads.count * heads.size
     step.add("attention", dispatch, bytes=seen * heads.bytes_per_position(cache.format), flops=flops)
     if tile.splits > 1:

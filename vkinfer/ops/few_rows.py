@@ -87,7 +87,7 @@ class FewRows:
         else:
             tall = shape.tokens > 16 and fragments >= 8
             warps = 4 if tall else 8
-        height = 2 if tall and all(format.bits <= 16 for format in shape.formats) else 1
+        height = 2 if tall and shape.bits <= 16 else 1
         steps = divide_up(shape.columns, 4 * GROUP)
         return SplitTile(height, round_up(shape.tokens, 8), min(warps, power_of_two_from(steps)))
 

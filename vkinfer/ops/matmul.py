@@ -63,8 +63,10 @@ class RegisterTile:
         return 16 * self.token_fragments * self.token_warps
 
     def plan(self, step: Step, input: Input, problem: "Matmul") -> Plan:
+        registers = self.row_fragments * (8 * self.token_fragments + 4 * problem.bits)  # for the sums and the weights
         constants: dict[str, Constant] = {
             **(step.workspace.fragments or {}),
+            "AHEAD": 2 if registers <= 128 else 1,
             "THREADS": WARP * self.row_warps * self.token_warps,
             "ROW_FRAGMENTS": self.row_fragments,
             "TOKEN_FRAGMENTS": self.token_fragments,
@@ -145,6 +147,10 @@ class Matmul:
         operand = operand_for(formats, step.workspace.capabilities)
         return Matmul(formats, operand, matrix.rows, matrix.columns, input.rows.count)
 
+    @property
+    def bits(self) -> int:
+        return max(format.bits for format in self.formats)
+
     def element(self, workspace: Workspace) -> str:
         return BFLOAT if all(format.name == "BF16" for format in self.formats) and workspace.bfloat_matrices else HALF
 
@@ -163,7 +169,7 @@ class Matmul:
         return PortableTile(64, min(self.tokens, 64), 2, 8, 2 if self.operand == INT8 else 1)
 
     def _register_tile(self, cores: int) -> RegisterTile:
-        bits = max(format.bits for format in self.formats)
+        bits = self.bits
         if self.tokens <= 32:
             return RegisterTile(1, 2, 2) if self.matrices == 1 else RegisterTile(2 if bits <= 16 else 1, 2, 4)
         heights = (1, 2, 3) if bits <= 6 else (1, 2) if bits <= 16 else (1,)  # as many rows as registers hold
