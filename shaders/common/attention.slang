@@ -50,7 +50,7 @@ public struct Attention<Kv : IKvFormat>
     public Projections projections;
     /// Times log2(e).
     public float* sinks;
-    /// [token][head][DIMS], from `attention_prepare`.
+    /// [token][head][DIMS], from `attention_prepare`: floats, or halves at the start of the same places.
     public float* queries;
     public uint* keys;
     public uint* values;

@@ -3,6 +3,8 @@
 import common.attention;
 
 extern struct Kv : IKvFormat;
+/// Whether queries are stored as `attention_registers` takes them: as halves, times SCALE.
+extern static const bool HALVES;
 
 [vk::push_constant] Attention<Kv> arguments;
 
@@ -25,8 +27,13 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         [ForceUnroll]
         for (uint i = 0; i < PIECES; i++)
         {
-            if (head < HEADS && hasPiece(i, thread))
-                query.pieces[i].store(arguments.queries + (token * HEADS + head) * DIMS + 8 * octetOf(i, thread));
+            let first = arguments.queries + (token * HEADS + head) * DIMS;
+            if (head >= HEADS || !hasPiece(i, thread))
+                continue;
+            if (HALVES)
+                store4((uint*)first + 4 * octetOf(i, thread), query.pieces[i].times(SCALE).halves());
+            else
+                query.pieces[i].store(first + 8 * octetOf(i, thread));
         }
     }
     else if (KEYS_AT > 0)

@@ -85,10 +85,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [ForceUnroll]
     for (uint d = 0; d < DIMS / 16; d++)
     {
-        let near = arguments.query(queries[0]) + 16 * d + places.x;
-        let far = arguments.query(queries[1]) + 16 * d + places.x;
-        scaled[d] = Halves(uint4(
-            lineHalves(float4(load2(near), load2(near + 8)) * SCALE), lineHalves(float4(load2(far), load2(far + 8)) * SCALE)));
+        let near = (uint*)arguments.query(queries[0]) + 8 * d + thread % 4;
+        let far = (uint*)arguments.query(queries[1]) + 8 * d + thread % 4;
+        scaled[d] = Halves(uint4(near[0], near[4], far[0], far[4]));
     }
     Sums sums[VALUE_DIMS / 16];
     [ForceUnroll]

@@ -1,11 +1,12 @@
-// Up to 32 tokens through a linear layer, on the matrix hardware: several sequences' next tokens, or guesses.
+// A linear layer with few results, on the matrix hardware: up to 32 tokens, which are several sequences' next ones or
+// guesses, or any number of tokens through a matrix of few rows, such as a router.
 //
 // As for one token, the time is that of reading the weights, so the whole GPU must be loading. `matmul_registers` has
 // a warp walk along whole rows, which leaves a matrix of 4,096 rows only 256 warps. Here the warps of a workgroup share
 // the same 16 * ROW_FRAGMENTS rows, take turns along them 128 columns at a time, and add up at the end.
 //
 // The fragments are those of `matmul_registers`. No two warps of a workgroup want the same activations, so they come
-// straight from the cache, and the loop has no barrier.
+// straight from the cache, and the loop has no barrier. Nothing is loaded ahead: the registers do more as further warps.
 import common.fragments;
 import common.matmul;
 
@@ -14,12 +15,13 @@ extern struct Element : IElement;
 extern struct Tiling : ITiling;
 extern struct Epilogue : IEpilogue;
 extern static const uint ROW_FRAGMENTS;
-/// A multiple of 8.
+/// Of a workgroup: 4, 8, 16 or 32.
 extern static const uint TOKENS;
 
 [vk::push_constant] Matmul<Tiling, Epilogue> arguments;
 
 static const uint TOKEN_FRAGMENTS = (TOKENS + 15) / 16;
+static const uint TOKEN_OCTETS = (TOKENS + 7) / 8;
 static const uint WARPS = THREADS / WARP;
 static const uint STEPS = (GROUPS + 3) / 4;
 /// Pairs of results for 16 tokens, as [row fragment][one of a lane's four tokens][lane].
@@ -27,15 +29,15 @@ static const uint PAIRS = ROW_FRAGMENTS * 4 * WARP;
 
 groupshared float2 partialSums[WARPS * PAIRS];
 
-/// One group of a token's activations. Tokens past the batch read the last one again, which costs no traffic.
+/// One group of a token's activations. Past the batch they may be anything, and their results are dropped.
 struct Group
 {
     uint4 octets[4];
 
-    __init(uint token, uint count, uint step, uint lane)
+    /// Four lanes have each token, from number `tokens` on.
+    __init(uint tokens, uint lane, uint step)
     {
-        let row = min(token, count - 1);
-        let first = arguments.staged + 4 * ((row / 16 * STEPS + step) * 256 + row % 16 * 4 + lane % 4);
+        let first = arguments.staged + 4 * (step * 256 + lane) + 4 * (tokens / 16 * STEPS * 256 + tokens % 16 * 4);
         [ForceUnroll]
         for (uint i = 0; i < 4; i++)
             octets[i] = load4(first + 4 * 64 * i);
@@ -48,14 +50,10 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let thread = threadIndex(localIndex);
     let lane = thread % WARP;
     let warp = thread / WARP;
-    let work = arguments.tiling.work<Weights>(0);
-    let firstRow = workgroup.y * ROW_FRAGMENTS * 16;
-    let myRow = firstRow + lane / 4 * 2;
+    let work = arguments.tiling.work<Weights>(workgroup.x);
+    let firstToken = workgroup.x * TOKENS;
+    let myRow = workgroup.y * ROW_FRAGMENTS * 16 + lane / 4 * 2;
 
-    Weights next[2 * ROW_FRAGMENTS];
-    [ForceUnroll]
-    for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
-        next[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, 4 * warp + lane % 4);
     Sums sums[TOKEN_FRAGMENTS * ROW_FRAGMENTS];
     [ForceUnroll]
     for (uint i = 0; i < TOKEN_FRAGMENTS * ROW_FRAGMENTS; i++)
@@ -67,17 +65,14 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     {
         let step = first + warp;
         let kept = STEPS % WARPS == 0 || step < STEPS ? ~0u : 0;
-        Group inputs[TOKENS / 8];  // loads come back in order, so these must not queue behind the next weights
-        [ForceUnroll]
-        for (uint i = 0; i < TOKENS / 8; i++)
-            inputs[i] = Group(8 * i + lane / 4, work.end, min(step, STEPS - 1), lane);
         Weights.Unpacked weights[2 * ROW_FRAGMENTS];
         [ForceUnroll]
         for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
-            weights[r] = next[r].unpack();
+            weights[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, 4 * step + lane % 4).unpack();
+        Group inputs[TOKEN_OCTETS];
         [ForceUnroll]
-        for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
-            next[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, 4 * (step + WARPS) + lane % 4);
+        for (uint i = 0; i < TOKEN_OCTETS; i++)
+            inputs[i] = Group(firstToken + 8 * i, lane % (4 * min(TOKENS, 8)), min(step, STEPS - 1));
 
         [ForceUnroll]
         for (uint quad = 0; quad < 8; quad++)
@@ -90,7 +85,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             for (uint t = 0; t < TOKEN_FRAGMENTS; t++)
             {
                 let near = inputs[2 * t].octets[quad / 2];
-                let far = inputs[min(2 * t + 1, TOKENS / 8 - 1)].octets[quad / 2];
+                let far = inputs[min(2 * t + 1, TOKEN_OCTETS - 1)].octets[quad / 2];
                 let right = Right<Element>((quad % 2 == 0 ? uint4(near.xy, far.xy) : uint4(near.zw, far.zw)) & kept);
                 [ForceUnroll]
                 for (uint r = 0; r < ROW_FRAGMENTS; r++)
@@ -113,9 +108,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         GroupMemoryBarrierWithGroupSync();
         for (uint i = warp; i < 4 * ROW_FRAGMENTS; i += WARPS)
         {
-            let token = 16 * t + lane % 4 * 2 + i % 2 + i / 2 % 2 * 8;
+            let token = firstToken + 16 * t + lane % 4 * 2 + i % 2 + i / 2 % 2 * 8;
             let row = myRow + i / 4 * 16;
-            if (token >= work.end)
+            if (token >= min(work.end, firstToken + TOKENS))
                 continue;
             let fetched = arguments.fetch(token, row);
             float2 total = 0;

@@ -126,7 +126,8 @@ def test_mixed_formats_and_activations_beyond_f16(path):
         (21, PortableTile(64, 32, 2, 8, 2), {"needs": "int-dot", "disabled": ["subgroups"]}),
         (21, RegisterTile(2, 1, 2, 2), {"needs": "fragments"}),
         (21, RegisterTile(1, 2, 2), {"needs": "fragments"}),
-        (3, SplitTile(1, 32, 8), {"needs": "fragments"}),  # more warps than results for each
+        (19, SplitTile(1, 16, 8), {"needs": "fragments"}),  # more warps than results for each
+        (7, SplitTile(1, 4, 2), {"needs": "fragments"}),  # several tiles, each less than a fragment
         (7, TeamTile(64, 4, 2, 4), {"disabled": ["int-dot", "subgroups"]}),  # more results than a team has threads
     ],
     ids=str,

@@ -142,8 +142,12 @@ class Attention:
             return [ScalarTile(128, lanes, min(lanes, 4 if dims <= 256 else 2), 128 // lanes)]
         sizes = [size for size in (256, 128, 64, 32) if size <= capabilities.max_threads]
         if not self.deep:
+            if self.sequences * self.heads.count >= 4 * capabilities.cores:  # the cores are full
+                return [ScalarTile(size, lanes, min(queries, 2), ahead=True) for size in sizes if size <= 128]
             return [ScalarTile(size, lanes, 1, ahead=True) for size in sizes]
-        splits = divide_up(2 * capabilities.cores, self.heads.kv_count * divide_up(sharing, queries))
+        # Of many sequences one may be far the longest, so each keeps some splits.
+        tiles = min(self.sequences, 8) * self.heads.kv_count * divide_up(sharing, queries)
+        splits = divide_up(2 * capabilities.cores, tiles)
         return [ScalarTile(size, lanes, queries, splits=splits) for size in sizes]
 
     def _fitting(self, tiles: Iterable[AttentionTile], workspace: Workspace) -> list[AttentionTile]:
@@ -183,7 +187,8 @@ def attend(
     if step.count > 1:
         threads = step.threads(128)
         lanes = min(_lanes(cache.dims), threads)
-        prepare = kernel("attention_prepare", **constants, THREADS=threads, LANES=lanes)
+        halves = isinstance(tile, FragmentTile)
+        prepare = kernel("attention_prepare", **constants, THREADS=threads, LANES=lanes, HALVES=halves)
         workgroups = sum(divide_up(count * lanes, threads) for count in (heads.count, heads.kv_count))
         dispatch = Dispatch(prepare, (workgroups, step.count), arguments)
         step.add("attention prepare", dispatch, bytes=2 * projections.buffer.size)

@@ -1,11 +1,11 @@
-"""From 2 to 32 new tokens through a linear layer. Reading the weights is still most of the time, as for one."""
+"""A linear layer with too few results for `matmul` to fill a GPU: 2 to 32 new tokens, or a matrix of few rows."""
 
 from dataclasses import dataclass
 from itertools import product
 
 from vkinfer.gpu.commands import Dispatch
 from vkinfer.gpu.kernel import Constant
-from vkinfer.ops.arithmetic import divide_up, power_of_two_from, round_up
+from vkinfer.ops.arithmetic import divide_up, power_of_two_from
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.formats import GROUP
 from vkinfer.ops.fragments import WARP
@@ -33,7 +33,7 @@ class SplitTile:
             "TOKENS": self.tokens,
             "Element": problem.element(step.workspace),
         }
-        staged = input.stage_halves(step, problem.element(step.workspace), 16, fragment_order=True)
+        staged = input.stage_halves(step, problem.element(step.workspace), max(self.tokens, 16), fragment_order=True)
         return Plan("matmul_few", 16 * self.row_fragments, problem.columns, staged, constants)
 
 
@@ -89,7 +89,8 @@ class FewRows:
             warps = 4 if tall else 8
         height = 2 if tall and shape.bits <= 16 else 1
         steps = divide_up(shape.columns, 4 * GROUP)
-        return SplitTile(height, round_up(shape.tokens, 8), min(warps, power_of_two_from(steps)))
+        tokens = max(power_of_two_from(shape.tokens), 4) if shape.tokens <= 32 else 16
+        return SplitTile(height, tokens, min(warps, power_of_two_from(steps)))
 
     def candidates(self, workspace: Workspace) -> list[FewTile]:
         match tile := self.default(workspace):
@@ -101,6 +102,12 @@ class FewRows:
                 return [TeamTile(tile.threads, team, pairs, tile.tokens) for team, pairs in product(teams, (1, 2, 4))]
             case _:
                 return [*self.matmul.candidates(workspace)]
+
+
+def has_few_results(step: Step, matrix: Matrix) -> bool:
+    """For a prompt only the matrix counts, so that a token's sums have the same order in a batch of any size."""
+    narrow = matrix.rows <= 2 * step.workspace.capabilities.cores and matrix.columns >= 1024
+    return step.decodes or (narrow and step.workspace.fragments is not None)
 
 
 def few_rows(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list[Dispatch]:

@@ -1,7 +1,7 @@
 """A linear layer, with the norm before it and an epilogue after it."""
 
 from vkinfer.ops.epilogues import Epilogue
-from vkinfer.ops.few_rows import few_rows
+from vkinfer.ops.few_rows import few_rows, has_few_results
 from vkinfer.ops.matmul import matmul
 from vkinfer.ops.matvec import Selection, matvec
 from vkinfer.ops.norm import Norm, normalize
@@ -20,7 +20,7 @@ def linear(step: Step, name: str, x: Rows, matrix: Matrix, epilogue: Epilogue, n
     if x.count == 1:
         parts = [Selection(p.format, p.rows, p.buffer.size, "Dense", (p.buffer, p.first)) for p in matrix.parts]
         dispatches = matvec(step, input, parts, epilogue)
-    elif step.decodes:
+    elif has_few_results(step, matrix):
         dispatches = few_rows(step, input, matrix, epilogue)
     else:
         dispatches = matmul(step, input, matrix, epilogue)

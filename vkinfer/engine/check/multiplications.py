@@ -58,7 +58,7 @@ CASES = (
     Case("matmul", "F16, 32 tokens", partial(_linear, "F16", *_SMALL, 32)),
     Case("matmul", "BF16, 32 tokens", partial(_linear, "BF16", *_SMALL, 32)),
     Case("matmul", "Q4_K, 32 tokens", partial(_linear, "Q4_K", *_SMALL, 32)),
-    Case("matmul", f"Q8_0, long rows, {LARGEST_BATCH} tokens", partial(_linear, "Q8_0", *_LARGE, LARGEST_BATCH)),
+    Case("matmul", f"Q8_0, {LARGEST_BATCH} tokens", partial(_linear, "Q8_0", 150, 960, LARGEST_BATCH)),
     Case("few rows", "Q4_K, 8 sequences", partial(_linear, "Q4_K", *_LARGE, 8, decodes=True)),
     Case("few rows", "Q6_K, 32 sequences", partial(_linear, "Q6_K", *_SMALL, 32, decodes=True)),
     Case("experts", "MXFP4, decode", partial(_experts, "MXFP4", 1)),
