@@ -113,7 +113,7 @@ public struct QuantizedKv<let BITS : uint> : IKvFormat
     /// The same for bytes 0 and 2 at once, where 0x6400 is the half 1024.
     uint twoHalves(uint word)
     {
-        let biased = bit_cast<half2>(word & (2 * ZERO - 1) * 0x00010001 | 0x64006400);
+        let biased = bit_cast<half2>(word & (2 * ZERO - 1) * 0x00010001 | opaque(0x64006400));
         return bit_cast<uint>((biased - half(1024 + ZERO)) * half(step));
     }
 

@@ -35,15 +35,18 @@ public interface IBlock
     half2 narrowScaleAndMin(uint group, uint which) { return half2(scaleAndMin(group, which)); }
 }
 
-/// Whole numbers from bit fields, two at once and with no conversion. `base` is a half whose last bit under `mask` is
-/// worth 1, so the fields land in its mantissa. A mask and an XOR are one instruction, if only one is a literal.
+/// Whole numbers from bit fields, less `zero`: two at once, and with no conversion. The fields land in the mantissa of
+/// `base`, where their last bit is worth 1. A mask and an XOR are one instruction, if only one has a literal.
 public half2 twoFields(uint word, uint mask, half base, int zero)
 {
     return bit_cast<half2>(word & mask ^ opaque(bit_cast<uint>(half2(base)))) - (base + half(zero));
 }
 
-/// Signed bytes 0 and 2, less `zero`. The 128 in the base flips their top bits, which makes them unsigned.
-public half2 alternateBytes(uint codes, int zero) { return twoFields(codes, 0x00ff00ff, half(1024 + 128), zero); }
+/// The same for signed bytes 0 and 2. 0x6480 is the half 1024 + 128, and flips their top bits to make them unsigned.
+public half2 alternateBytes(uint codes, int zero)
+{
+    return bit_cast<half2>((codes & 0x00ff00ff) ^ opaque(0x64806480)) - half(1152 + zero);
+}
 
 /// WIDTH bits of each of a group's 32 codes, in WIDTH words: 1, 2, 4 or 8, or 0 for no plane at all.
 /// A byte of a word holds the same weight of 8 / WIDTH consecutive quads.

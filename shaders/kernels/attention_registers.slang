@@ -66,7 +66,7 @@ uint2 lineHalves(float4 values) { return { packHalves(values.xy), packHalves(val
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
     let thread = threadIndex(localIndex);
-    let kvHead = workgroup.x;
+    let kvHead = workgroup.x % KV_HEADS;
     let batch = *arguments.batch;
     let first = Query(batch, kvHead, workgroup.y * TILE);
     let last = Query(batch, kvHead, (workgroup.y + 1) * TILE - 1);
@@ -77,7 +77,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     Query queries[2] = { Query(batch, kvHead, number), Query(batch, kvHead, number + 8) };
     let places = thread % 4 * 2 + uint4(0, 1, 8, 9);
 
-    let firstDim = VALUE_DIMS == DIMS ? 0 : workgroup.z * VALUE_DIMS;
+    let firstDim = VALUE_DIMS == DIMS ? 0 : workgroup.x / KV_HEADS * VALUE_DIMS;
     var keys = Share<KEY_PITCH>(arguments.keys, kvHead, first.firstKey(), end, 0, thread);
     var values = Share<VALUE_PITCH>(arguments.values, kvHead, first.firstKey(), end, firstDim, thread);
 

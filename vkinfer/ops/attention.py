@@ -36,9 +36,8 @@ class ScalarTile:
     def size(self) -> int:
         return self.sets * self.queries
 
-    def parts(self, dims: int) -> int:
-        """The workgroups that a tile of queries has."""
-        return self.splits
+    def workgroups(self, kv_heads: int, tiles: int, dims: int) -> tuple[int, ...]:
+        return kv_heads, tiles, self.splits
 
     def near(self, capabilities: Capabilities) -> int:
         return min(max(capabilities.subgroup_size, self.lanes * self.sets), self.threads)
@@ -80,8 +79,8 @@ class FragmentTile:
     def shared_memory(self, dims: int, capabilities: Capabilities) -> int:
         return 2 * self.keys * (dims + self.value_dims + 16)
 
-    def parts(self, dims: int) -> int:
-        return divide_up(dims, self.value_dims)
+    def workgroups(self, kv_heads: int, tiles: int, dims: int) -> tuple[int, ...]:
+        return kv_heads * divide_up(dims, self.value_dims), tiles
 
     def kernel(self, step: Step, constants: dict[str, Constant]) -> Kernel:
         orders = step.workspace.fragments or {}
@@ -126,8 +125,8 @@ class Attention:
         in_halves = self.format.narrow_float != "BFloat"  # halves can't hold what bf16 can
         if self.tokens > 1 and workspace.fragments and capabilities.matrix_attention and in_halves:
             value_dims = round_up(divide_up(dims, divide_up(dims, 128)), 16)
-            keys = (32, 16) if dims <= 256 else (16,)
-            return [FragmentTile(8 if self.tokens > 128 else 4, count, value_dims) for count in keys]
+            # The same for a batch of any size, so that a token's result doesn't depend on how much was cached.
+            return [FragmentTile(8, keys, value_dims) for keys in (64, 32, 16) if keys * dims <= 8192]
 
         lanes = _lanes(dims)
         sharing = self.heads.count // self.heads.kv_count
@@ -193,7 +192,7 @@ def attend(
         dispatch = Dispatch(prepare, (workgroups, step.count), arguments)
         step.add("attention prepare", dispatch, bytes=2 * projections.buffer.size)
     tiles = divide_up(step.count * heads.count // heads.kv_count, tile.size)
-    dispatch = Dispatch(tile.kernel(step, constants), (heads.kv_count, tiles, tile.parts(cache.dims)), arguments)
+    dispatch = Dispatch(tile.kernel(step, constants), tile.workgroups(heads.kv_count, tiles, cache.dims), arguments)
     flops = 4 * step.count * seen * heads.count * heads.size
     step.add("attention", dispatch, bytes=seen * heads.bytes_per_position(cache.format), flops=flops)
     if tile.splits > 1:

@@ -82,11 +82,8 @@ class FewRows:
         """Two fragments halve the loads of activations, which pays for many tokens if every core still has work."""
         shape = self.matmul
         fragments = shape.rows / 16 / cores
-        if fragments <= 2:
-            tall, warps = shape.tokens > 8 and fragments > 1, 16
-        else:
-            tall = shape.tokens > 16 and fragments >= 8
-            warps = 4 if tall else 8
+        tall = shape.tokens > 16 and (1 < fragments <= 2 or fragments >= 8)
+        warps = 16 if fragments <= 2 else 8
         height = 2 if tall and shape.bits <= 16 else 1
         steps = divide_up(shape.columns, 4 * GROUP)
         tokens = max(power_of_two_from(shape.tokens), 4) if shape.tokens <= 32 else 16
