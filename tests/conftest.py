@@ -1,4 +1,4 @@
-"""Every kernel that any test compiles goes through spirv-val, and the validation layer must stay silent."""
+"""The SPIR-V of every kernel that any test compiles is checked, and the validation layer must stay silent."""
 
 import os
 import shutil
@@ -6,23 +6,38 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 os.environ.setdefault("VKINFER_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "vkinfer"))
 
 
+def moves_a_pointer_back(code):
+    """Whether a pointer gets a negative constant index, which lavapipe takes and a GPU may not: see docs/slang.md."""
+    op_constant, op_ptr_access_chain = 43, 67
+    words, at, negative = np.frombuffer(code, np.uint32).tolist(), 5, set()
+    while at < len(words):
+        length, op = divmod(words[at], 1 << 16)
+        if op == op_constant and words[at + length - 1] >> 31:
+            negative.add(words[at + 2])
+        if op == op_ptr_access_chain and words[at + 4] in negative:
+            return True
+        at += length
+    return False
+
+
 @pytest.fixture(autouse=True, scope="session")
 def valid_spirv():
-    validator = shutil.which("spirv-val")
-    if validator is None:
-        yield
-        return
     from vkinfer.gpu import pipelines
+
+    validator = shutil.which("spirv-val")
 
     def validated(*arguments, compile=pipelines.spirv):
         code = compile(*arguments)
-        result = subprocess.run([validator, "--target-env", "vulkan1.2", "-"], input=code, capture_output=True)
-        assert result.returncode == 0, result.stderr.decode()
+        assert not moves_a_pointer_back(code)
+        if validator:
+            result = subprocess.run([validator, "--target-env", "vulkan1.2", "-"], input=code, capture_output=True)
+            assert result.returncode == 0, result.stderr.decode()
         return code
 
     with pytest.MonkeyPatch.context() as patch:

@@ -138,6 +138,7 @@ public struct Coded<Coding : ICoding> : IFormat
 
     static uint extraStart(uint columns) { return Codes.words(columns / GROUP); }
     static uint headerStart(uint columns) { return extraStart(columns) + Extras.words(columns / GROUP); }
+    static uint addressStart(uint columns) { return rowWords(columns) - 2; }
 
     public static uint rowWords(uint columns)
     {
@@ -164,7 +165,7 @@ public struct Coded<Coding : ICoding> : IFormat
     public override static void link(uint* row, uint columns, Codebook codebook)
     {
         if (Coding.hasCodebook())
-            store2(row + rowWords(columns) - 2, codebook.address);
+            store2(row + addressStart(columns), codebook.address);
     }
 
     public static This load(uint* row, uint columns, uint group)
@@ -173,7 +174,7 @@ public struct Coded<Coding : ICoding> : IFormat
         weights.loaded.codes = Codes.load(row, group);
         weights.loaded.extra = Extras.load(row + extraStart(columns), group).x;
         weights.loaded.header = Headers.load(row + headerStart(columns), group / Coding.GROUPS);
-        weights.loaded.codebook.address = Coding.hasCodebook() ? load2(row + rowWords(columns) - 2) : 0;
+        weights.loaded.codebook.address = Coding.hasCodebook() ? load2(row + addressStart(columns)) : 0;
         weights.group = group;
         return weights;
     }
