@@ -160,7 +160,8 @@ def attend(
     """Also puts the batch's keys and values into the cache. `sinks` are scores times log2(e)."""
     heads = cache.heads
     seen = min(step.depth + (step.count + 1) // 2, heads.window or cache.capacity)
-    deep, sequences = step.count == 1 and seen > SHALLOW, (step.whole or step).count // step.count
+    deep = step.count == 1 and seen > SHALLOW
+    sequences = step.whole.count if step.whole else 1
     tile = step.tile("attention", Attention(heads, cache.format, step.count, deep, sequences))
     output = step.rows("attention", step.count, heads.count * heads.size)
     queries = step.scratch("queries", step.count * heads.count * cache.dims * 4)

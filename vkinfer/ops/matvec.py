@@ -64,7 +64,9 @@ class Matvec:
         per_core = (
             2 if resident < team * sets <= 2 * resident and all(format.bits <= 6 for format in self.formats) else 1
         )
-        return MatvecTile(threads, team, 1, 1 if per_core == 2 and self.groups <= 2 * team else depth, per_core)
+        if per_core == 2 and self.groups <= 2 * team:  # short rows, and twice the threads are loading already
+            depth = 1
+        return MatvecTile(threads, team, 1, depth, per_core)
 
     def candidates(self, workspace: Workspace) -> list[MatvecTile]:
         default = self.default(workspace)

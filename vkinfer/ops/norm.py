@@ -28,7 +28,10 @@ def normalize(
     segments: int = 1,
     gates: Rows | None = None,
 ) -> None:
-    """y = (norm(x) * silu(gates) + y if `add`) * scale. Each of a row's `segments` has its own norm."""
+    """y = norm(x) * scale, or with `add`, (y + norm(x)) * scale. Each of a row's `segments` has its own norm.
+
+    With `gates`, their SiLUs multiply norm(x) first.
+    """
     columns, capabilities = x.columns // segments, step.workspace.capabilities
     threads = min(max(power_of_two_from(columns) // 8, 32, capabilities.subgroup_size), capabilities.max_threads)
     variant = kernel(
