@@ -47,13 +47,14 @@ def silu(x):
     return x / (1 + np.exp(-x))
 
 
-def multiply(rig, tokens, tensors, norm=False, magnitude=1.0):
+def multiply(rig, tokens, tensors, norm=False, magnitude=1.0, count=32, decodes=False):
     """Returns our results and NumPy's."""
     rng, weights = np.random.default_rng(1), np.vstack([values for _, values in tensors])
     x = rng.normal(size=(tokens, weights.shape[1])).astype(np.float32) * np.float32(magnitude)
     gains = rng.uniform(0.5, 1.5, weights.shape[1]).astype(np.float32)
-    count = 32 if tokens > 1 else 1
+    count = count if tokens > 1 else 1
     step, y = rig.step(count, tokens), rig.rows(np.zeros((0, len(weights))), count)
+    step.decodes = decodes
     matrix = rig.loader.stacked(*(tensor for tensor, _ in tensors))
     linear(
         step,
@@ -126,7 +127,8 @@ def test_mixed_formats_and_activations_beyond_f16(path):
         (21, PortableTile(64, 32, 2, 8, 2), {"needs": "int-dot", "disabled": ["subgroups"]}),
         (21, RegisterTile(2, 1, 2, 2), {"needs": "fragments"}),
         (21, RegisterTile(1, 2, 2), {"needs": "fragments"}),
-        (19, SplitTile(1, 16, 8), {"needs": "fragments"}),  # more warps than results for each
+        (3, SplitTile(1, 32, 8), {"needs": "fragments"}),  # more warps than results for each
+        (19, SplitTile(1, 16, 8), {"needs": "fragments"}),
         (7, SplitTile(1, 4, 2), {"needs": "fragments"}),  # several tiles, each less than a fragment
         (7, TeamTile(64, 4, 2, 4), {"disabled": ["int-dot", "subgroups"]}),  # more results than a team has threads
     ],
@@ -136,6 +138,18 @@ def test_other_tiles(tokens, tile, options):
     with open_rig(**options) as rig:
         rig.force(tile)
         assert error(*multiply(rig, tokens, [random_tensor("Q4_0", 301, 2304)], norm=True)) < BYTES
+
+
+@pytest.mark.parametrize(
+    ("count", "decodes", "name", "rows_a_core", "columns"),
+    [(8, True, "Q4_K", 24, 512), (32, True, "Q4_K", 24, 512), (128, False, "F32", 2, 1024)],
+    ids=["8 sequences", "32 sequences", "a router"],
+)
+def test_few_results_with_the_default_tiles(count, decodes, name, rows_a_core, columns):
+    with open_rig(needs="fragments") as rig:
+        tensor = random_tensor(name, rows_a_core * rig.device.capabilities.cores, columns)
+        assert error(*multiply(rig, count - 1, [tensor], count=count, decodes=decodes)) < HALVES
+        assert [type(tile) for tile in rig.workspace.tiles.values()] == [SplitTile]
 
 
 def test_a_row_too_long_for_shared_memory():
