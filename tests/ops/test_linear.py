@@ -1,6 +1,6 @@
 """Every kernel that multiplies, against NumPy in float64 on the weights that `gguf` dequantizes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -141,13 +141,14 @@ def test_other_tiles(tokens, tile, options):
 
 
 @pytest.mark.parametrize(
-    ("count", "decodes", "name", "rows_a_core", "columns"),
-    [(8, True, "Q4_K", 24, 512), (32, True, "Q4_K", 24, 512), (128, False, "F32", 2, 1024)],
+    ("count", "decodes", "name", "rows", "columns"),
+    [(8, True, "Q4_K", 384, 512), (32, True, "Q4_K", 384, 512), (128, False, "F32", 32, 1024)],
     ids=["8 sequences", "32 sequences", "a router"],
 )
-def test_few_results_with_the_default_tiles(count, decodes, name, rows_a_core, columns):
+def test_few_results_with_the_default_tiles(count, decodes, name, rows, columns):
     with open_rig(needs="fragments") as rig:
-        tensor = random_tensor(name, rows_a_core * rig.device.capabilities.cores, columns)
+        rig.workspace.capabilities = replace(rig.workspace.capabilities, cores=16)  # the same tiles on any device
+        tensor = random_tensor(name, rows, columns)
         assert error(*multiply(rig, count - 1, [tensor], count=count, decodes=decodes)) < HALVES
         assert [type(tile) for tile in rig.workspace.tiles.values()] == [SplitTile]
 
