@@ -51,16 +51,16 @@ class Device:
     def submit(self, command_buffers: Sequence[Handle]) -> int:
         """Queue each command buffer as a submission of its own, and return the number of the last."""
         for commands in command_buffers:
-            self._value[0], self._commands[0] = self._submitted + 1, commands
+            self._submitted += 1  # first, since Ctrl-C may make it skip a number but must not make it repeat one
+            self._value[0], self._commands[0] = self._submitted, commands
             check(lib.vkQueueSubmit(self._queue, 1, ffi.addressof(self._submit), ffi.NULL))
-            self._submitted += 1
             if not self.capabilities.overlapping_submissions:
-                self.wait()
+                self.wait(self._submitted)
         return self._submitted
 
-    def wait(self, submission: int | None = None) -> None:
-        """Return once that submission, or else every one, has finished."""
-        self._value[0] = self._submitted if submission is None else submission
+    def wait(self, submission: int) -> None:
+        """Return once that submission has finished."""
+        self._value[0] = submission
         while result := lib.vkWaitSemaphores(self.handle, ffi.addressof(self._wait), _POLL_NANOSECONDS):
             check(result)
 

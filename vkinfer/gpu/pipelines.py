@@ -1,9 +1,8 @@
 """Compute pipelines, built on demand, in parallel, and cached on disk."""
 
 import hashlib
-import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 from vkinfer.gpu import cache
 from vkinfer.gpu.api import Handle, check, create, ffi, lib, vk
@@ -11,10 +10,10 @@ from vkinfer.gpu.capabilities import Capabilities
 from vkinfer.gpu.description import Description
 from vkinfer.gpu.kernel import Kernel, define
 from vkinfer.gpu.slang import spirv
+from vkinfer.gpu.workers import Workers
 from vkinfer.progress import Progress, silent
 
 PUSH_CONSTANT_BYTES = 128  # the least that Vulkan guarantees
-_MOST_WORKERS = 8  # they take turns at Slang, but the driver compiles for all at once
 
 
 class Pipelines:
@@ -28,6 +27,7 @@ class Pipelines:
             [define("SUBGROUP_SIZE", capabilities.subgroup_size), define("HALF_SHUFFLES", capabilities.half_shuffles)]
         )
         self._built: dict[Kernel, Handle] = {}
+        self._workers = Workers()
         push = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_CONSTANT_BYTES)
         info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[push])
         self.layout = create(lib.vkCreatePipelineLayout, "VkPipelineLayout", device, info)
@@ -38,17 +38,15 @@ class Pipelines:
         return self._built[kernel]
 
     def build(self, kernels: Iterable[Kernel], progress: Progress = silent) -> None:
-        """Build those that are new. Both compilers release the GIL, so threads run them side by side."""
+        """Build those that are new. Threads take turns at Slang, but the driver compiles for all at once."""
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._built]
         if not missing:
             return
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_WORKERS))
-        try:
+        self._workers = Workers()
+        with closing(self._workers):
             progress("Compiling kernels", 0, len(missing))
-            for done, _ in enumerate(pool.map(self._build, missing), 1):
+            for done, _ in enumerate(self._workers.each(self._build, missing), 1):
                 progress("Compiling kernels", done, len(missing))
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def _build(self, kernel: Kernel) -> None:
         code = spirv(kernel, self._device_constants)
@@ -90,6 +88,7 @@ class Pipelines:
         return bytes(ffi.buffer(data, size[0]))
 
     def close(self) -> None:
+        self._workers.close()  # again, in case a second Ctrl-C cut that short
         while self._built:
             lib.vkDestroyPipeline(self._device, self._built.popitem()[1], ffi.NULL)
         lib.vkDestroyPipelineLayout(self._device, self.layout, ffi.NULL)

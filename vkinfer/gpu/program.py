@@ -55,10 +55,10 @@ class Program:
 
     def run(self) -> None:
         """Run it to its end. Little is queued at a time, so that an interrupted wait leaves little behind."""
-        previous = None
+        previous = 0
         for commands in self._command_buffers:
             submission = self._device.submit([commands])
-            if previous is not None:
+            if previous:
                 self._device.wait(previous)
             previous = submission
         self._device.wait(previous)

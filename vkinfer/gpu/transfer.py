@@ -1,8 +1,6 @@
 """Moving data to and from the device through host-visible staging memory."""
 
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +11,7 @@ from vkinfer.gpu.commands import Copy, Dispatch, Stage
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.memory import Arena, Buffer
 from vkinfer.gpu.program import Program, run_once
+from vkinfer.gpu.workers import Workers
 
 SLOT_BYTES = 32 << 20
 _ALIGNMENT = 16
@@ -38,8 +37,7 @@ class Uploader:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._host, self._local = Arena(device, host=True), Arena(device)
-        # One core can't copy from the page cache as fast as the bus takes it.
-        self._copiers = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+        self._copiers = Workers()  # one core can't copy from the page cache as fast as the bus takes it
         self._slots: list[_Slot] = []
         try:
             self._slots = [_Slot(self._host.allocate(SLOT_BYTES)) for _ in range(2)]
@@ -66,7 +64,7 @@ class Uploader:
             self._send()
 
     def close(self) -> None:
-        self._copiers.shutdown()
+        self._copiers.close()
         self._device.finish()
         for slot in self._slots:
             if slot.running:
@@ -88,7 +86,7 @@ class Uploader:
         slot = self._slots[0]
         if slot.used:
             staging = slot.staging.view()
-            list(self._copiers.map(lambda job: np.copyto(staging[job[0] :][: job[1].size], job[1]), slot.sources))
+            list(self._copiers.each(lambda job: np.copyto(staging[job[0] :][: job[1].size], job[1]), slot.sources))
             stages = [Stage("upload", [Copy(slot.staging.part(0, slot.used), self._landing)])]
             program = Program(self._device, [*stages, Stage("place", slot.commands)])
             self._slots[0] = _Slot(slot.staging, running=(program, program.submit()))
