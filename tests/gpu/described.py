@@ -35,7 +35,7 @@ TURING = replace(
     warps_per_core=32,
     matrix_shapes=(MatrixShape(16, 8, 8), SQUARE, MatrixShape(16, 8, 16)),
 )
-ADA = replace(TURING, name="GeForce RTX 4090", warps_per_core=48, bf16_matrices=True, cores=128)
+ADA = replace(TURING, name="GeForce RTX 4090", warps_per_core=48, bf16_shapes=(SQUARE,), cores=128)
 
 APPLE = Description("Apple M2", Vendor.APPLE, Driver.MOLTENVK, Kind.INTEGRATED)
 ADRENO = Description("Adreno X1", Vendor.QUALCOMM, 8, Kind.INTEGRATED, subgroup_range=(64, 128))

@@ -73,6 +73,12 @@ def test_a_smaller_device_gets_shorter_submissions():
     assert 0 < cpu < integrated < unknown < large
 
 
+def test_bf16_needs_the_shape_in_use_and_no_other():
+    others = tuple(shape for shape in d.ADA.matrix_shapes if shape != d.SQUARE)
+    assert capabilities(replace(d.ADA, bf16_shapes=(d.SQUARE,))).bf16
+    assert not capabilities(replace(d.ADA, bf16_shapes=others)).bf16
+
+
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_a_switch_takes_away_its_capability_and_what_needs_it(switch, monkeypatch):
     effects = {

@@ -86,7 +86,7 @@ def test_every_format_in_every_way_that_it_decodes(path, name):
     assert error(ours, expected) < (path.tolerance if FORMATS[name].quantized else min(path.tolerance, HALVES))
 
 
-@pytest.mark.parametrize("path", ["coopmat", "registers"])
+@pytest.mark.parametrize("path", ["coopmat", "registers", "few-matrices"])
 def test_bfloat_matrices_take_weights_beyond_f16(path):
     path, (tensor, values) = PATHS[path], random_tensor("BF16", 45, 768)
     tensor.data.view(np.uint16)[:] += 40 << 7

@@ -86,11 +86,11 @@ class Description:
     can_pin_subgroup_size: bool = False
     subgroup_shuffles: bool = True
     fp16: bool = True
-    bf16_matrices: bool = False
     int_dot: bool = False
     int_dot_accelerated: bool = False
     mixed_dot_accelerated: bool = False
     matrix_shapes: tuple[MatrixShape, ...] = ()
+    bf16_shapes: tuple[MatrixShape, ...] = ()
 
     cores: int = 0
     """Streaming multiprocessors, compute units or CPU cores; 0 where the driver doesn't say."""

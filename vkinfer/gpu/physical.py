@@ -112,7 +112,7 @@ class PhysicalDevice:
             vk.VK_SHADER_STAGE_COMPUTE_BIT,
             has_coopmat.cooperativeMatrix and has12.vulkanMemoryModel,
         )
-        shapes = self._matrix_shapes(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if has_matrices else ()
+        has_bf16_matrices = has_matrices and has_bf16[_BF16_TYPE] and has_bf16[_BF16_MATRICES]
         return Description(
             name=name,
             vendor=basic.vendorID,
@@ -143,12 +143,11 @@ class PhysicalDevice:
                 and v11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
             ),
             fp16=bool(has12.shaderFloat16 and has12.shaderSubgroupExtendedTypes and has11.storageBuffer16BitAccess),
-            bf16_matrices=bool(has_bf16[_BF16_TYPE] and has_bf16[_BF16_MATRICES] and shapes)
-            and set(shapes) <= set(self._matrix_shapes(_BF16_COMPONENT)),
             int_dot=bool(has_dot.shaderIntegerDotProduct),
             int_dot_accelerated=bool(dot.integerDotProduct4x8BitPackedSignedAccelerated),
             mixed_dot_accelerated=bool(dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
-            matrix_shapes=shapes,
+            matrix_shapes=self._matrix_shapes(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if has_matrices else (),
+            bf16_shapes=self._matrix_shapes(_BF16_COMPONENT) if has_bf16_matrices else (),
             cores=(os.cpu_count() or 1) if kind == Kind.CPU else nvidia.shaderSMCount or amd2.activeComputeUnitCount,
             warps_per_core=nvidia.shaderWarpsPerSM,
             wavefronts_per_simd=amd.wavefrontsPerSimd,
