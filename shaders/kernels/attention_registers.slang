@@ -1,8 +1,9 @@
 // Flash attention for prefill on the matrix hardware, with scores, weights and results all kept in registers.
 //
 // Each warp has 16 queries of one KV head. The workgroup brings KEYS keys and values at a time into shared memory as
-// halves, loading the next ones while it works on these. Sums and left matrices have the same order of elements, so the
-// scores that a thread gets from the first multiplication are the weights that it must give to the second.
+// halves. It fills the values' tile while it multiplies by the keys', and the other way round, so no phase is only
+// copying. Sums and left matrices have the same order of elements, so the scores that a thread gets from the first
+// multiplication are the weights that it must give to the second.
 //
 // A large head's results don't fit in registers. Several workgroups then compute the same scores, and each weighs
 // VALUE_DIMS of the values' dimensions.
@@ -101,16 +102,15 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         weights = 0.25;  // four threads add theirs up
     }
 
+    // Long quantized keys are loaded half a round earlier: they take fewer registers, and longer to turn into halves.
+    let early = DIMS > 64 && Kv.rowWords(DIMS) < DIMS / 2;
+    keys.store(keyTile, thread);
     [loop]
     for (uint firstKey = first.firstKey(); firstKey < end; firstKey += KEYS)
     {
         GroupMemoryBarrierWithGroupSync();
-        keys.store(keyTile, thread);
-        values.store(valueTile, thread);
-        GroupMemoryBarrierWithGroupSync();
-        keys = Share<KEY_PITCH>(arguments.keys, kvHead, firstKey + KEYS, end, 0, thread);
-        values = Share<VALUE_PITCH>(arguments.values, kvHead, firstKey + KEYS, end, firstDim, thread);
-
+        if (early)
+            keys = Share<KEY_PITCH>(arguments.keys, kvHead, firstKey + KEYS, end, 0, thread);
         Sums products[KEYS / 16];
         [ForceUnroll]
         for (uint k = 0; k < KEYS / 16; k++)
@@ -122,7 +122,14 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             let d = i / (KEYS / 16);
             products[k].multiplyAdd(scaled[d], Tiled.fromColumns(keyTile, 16 * k * KEY_PITCH + 2 * d, KEY_PITCH, thread), thread);
         }
+        values.store(valueTile, thread);
+        values = Share<VALUE_PITCH>(arguments.values, kvHead, firstKey + KEYS, end, firstDim, thread);
 
+        GroupMemoryBarrierWithGroupSync();
+        if (early)
+            keys.store(keyTile, thread);
+        else
+            keys = Share<KEY_PITCH>(arguments.keys, kvHead, firstKey + KEYS, end, 0, thread);
         float4 scores[KEYS / 16][2];
         [ForceUnroll]
         for (uint i = 0; i < KEYS / 8; i++)
@@ -157,6 +164,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             for (uint d = 0; d < VALUE_DIMS / 16; d++)
                 sums[d].multiplyAdd(left, Tiled.fromRows(valueTile, 16 * k * VALUE_PITCH + 2 * d, VALUE_PITCH, thread), thread);
         }
+        if (!early)
+            keys.store(keyTile, thread);
     }
 
     let inverses = 1 / reduce<Sum, 1, 4>(weights, thread, neighbours);
