@@ -123,7 +123,12 @@ def test_a_long_context_is_split():
 
 @pytest.mark.parametrize(
     ("heads", "kv_type", "keys"),
-    [(Heads(6, 2, 32), "f16", 32), (Heads(2, 2, 40, window=25), "f16", 16), (Heads(2, 1, 32), "q8_0", 16)],
+    [
+        (Heads(6, 2, 32), "f16", 32),
+        (Heads(2, 2, 40, window=25), "f16", 16),
+        (Heads(2, 1, 32), "q8_0", 16),
+        (Heads(2, 1, 96), "q8_0", 16),  # long quantized keys are loaded earlier
+    ],
     ids=str,
 )
 def test_in_registers(heads, kv_type, keys):
