@@ -1,12 +1,14 @@
 """`vkinfer check` and the probe on first use, on a sound driver and on faulty ones."""
 
 import re
+import threading
 from dataclasses import replace
 
 import pytest
 
 from tests.faults import findings as findings
 from tests.faults import inject as inject
+from vkinfer import cli
 from vkinfer.engine.check import diagnosis, full, measure
 from vkinfer.engine.check.diagnosis import REMEDIES, mildest
 from vkinfer.engine.check.first_use import probed_capabilities
@@ -100,6 +102,27 @@ def test_a_kernel_that_the_driver_refuses_is_a_fault_of_its_case_alone(vkinfer, 
     outcome = vkinfer("check")
     assert [case for case, verdict in verdicts(outcome.out).items() if verdict != "ok"] == [("norm", "RMS")]
     assert "The GPU was lost." in outcome.out and recall(find_device(None)).remedies == ["intel-dg1-overlap"]
+
+
+@pytest.mark.usefixtures("few_cases")
+def test_a_case_that_hangs_is_named_while_it_hangs(vkinfer, monkeypatch):
+    named = threading.Event()
+
+    def say(line, say=cli.say):
+        say(line)
+        if "norm: RMS" in line:
+            named.set()
+
+    def run_once(device, stages, run=measure.run_once):
+        assert stages[0].name != "norm" or named.wait(60)
+        run(device, stages)
+
+    monkeypatch.setattr(cli, "say", say)
+    monkeypatch.setattr(measure, "run_once", run_once)
+    monkeypatch.setattr(measure, "PATIENCE_SECONDS", 0)
+    outcome = vkinfer("check")
+    assert f"Warning: {find_device(None).name} seems to hang on 'norm: RMS'" in outcome.err
+    assert set(verdicts(outcome.out).values()) == {"ok"}  # a case that was only slow still counts
 
 
 @pytest.mark.usefixtures("few_cases")

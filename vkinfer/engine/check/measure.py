@@ -1,14 +1,16 @@
 """Running cases on a device under one set of capabilities."""
 
 import math
-from collections.abc import Sequence
-from contextlib import closing
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from vkinfer.engine.check.stand import Case, Stand, Trial
-from vkinfer.errors import VkinferError
+from vkinfer.errors import VkinferError, VkinferWarning
 from vkinfer.gpu.api import OutOfMemory
 from vkinfer.gpu.capabilities import Capabilities
 from vkinfer.gpu.description import Description
@@ -21,6 +23,8 @@ from vkinfer.progress import Progress
 
 # What each kind of arithmetic loses: f32 rounding, 11-bit and 8-bit operands, activations in 1/127 of a peak.
 _LOSSES = {"f32": 1e-5, "f16": 1.5e-3, "bf16": 4e-3, "int8": 1e-2}
+
+PATIENCE_SECONDS = 60  # for one case, of which even a CPU runs the slowest in a few seconds
 
 
 @dataclass(frozen=True)
@@ -63,10 +67,28 @@ def _run_together(device: Device, cases: Sequence[Case], progress: Progress) -> 
         results = {}
         for done, (case, trial) in enumerate(trials.items()):
             progress("Checking kernels", done, len(trials))
-            run_once(device, trial.stages)
+            with _watched(case, device.description):
+                run_once(device, trial.stages)
             results[case] = _judge(trial)  # at once, because cases share their scratch buffers
         progress("Checking kernels", len(trials), len(trials))
         return results
+
+
+@contextmanager
+def _watched(case: Case, device: Description) -> Iterator[None]:
+    """Names a case that hangs. It can do no more: Vulkan can't cancel work, and some drivers never reset the GPU."""
+    message = (
+        f"{device.name} seems to hang on '{case.family}: {case.name}'. If Ctrl-C doesn't end vkinfer, kill it. "
+        "Please report this, and try again with VKINFER_DISABLE=coopmat,subgroups,int-dot."
+    )
+    watch = threading.Timer(PATIENCE_SECONDS, warnings.warn, (message, VkinferWarning))
+    watch.daemon = True
+    watch.start()
+    try:
+        yield
+    finally:
+        watch.cancel()
+        watch.join()
 
 
 def _judge(trial: Trial) -> Result:
