@@ -28,7 +28,11 @@ def peer_logits(path: str, *flags: str) -> tuple[list[int], NDArray[np.float32]]
         saved, text = Path(folder, "logits"), Path(__file__).parents[1] / "LICENSE"
         sizes = ["-c", str(TOKENS), "-b", str(TOKENS), "--chunks", "1"]
         command = ["llama-perplexity", "-m", path, "-f", str(text), "--save-all-logits", str(saved), *sizes, *flags]
-        subprocess.run(command, check=True, capture_output=True)
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise RuntimeError(
+                f"llama-perplexity exited with {done.returncode}:\n{(done.stdout + done.stderr)[-1500:]}"
+            )
         words = np.fromfile(saved, np.int32, offset=8)
     vocabulary, tokens, rows = words[1], words[3 : 3 + TOKENS], words[3 + TOKENS :].reshape(TOKENS // 2 - 1, -1)
     scales = rows[:, :1].copy().view(np.float32)
