@@ -1,10 +1,13 @@
 import json
 import re
+import signal
+import time
 
 import pytest
 
 from tests.scripted import CHATML, END, chatml
 from vkinfer import VkinferWarning, load
+from vkinfer.engine.model import Model
 
 
 def test_standard_output_gets_the_reply_alone(vkinfer, hello, prompts):
@@ -176,3 +179,23 @@ def test_a_json_schema_overrides_the_model(vkinfer, hello, tmp_path):
 def test_speculation_changes_no_reply(vkinfer, scripted):
     loop = scripted([b"a", b"b", b"c", b"a"])
     assert vkinfer("run", loop, "-p", "Hi", "-n", 60, "--speculate").out == "abc" * 20
+
+
+def test_a_ctrl_c_that_lands_in_a_finalizer_still_ends_the_run(vkinfer, hello, monkeypatch):
+    class Unlucky:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def pieces(model, generation, original=Model.pieces):
+        Unlucky()
+        for _ in range(1000):  # a long reply
+            time.sleep(0.01)
+        yield from original(model, generation)
+
+    monkeypatch.setattr(Model, "pieces", pieces)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        outcome = vkinfer("run", hello, "-p", "Hi", "--device", 0)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (outcome.code, outcome.out, outcome.err.strip()) == (130, "", "")

@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from vkinfer.cli import bench, chat, check, convert, devices, info, models, perplexity, run, serve, tune
+from vkinfer.cli.interrupts import interrupts_kept
 from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import complain, say, use_utf8, write
 from vkinfer.errors import VkinferError, VkinferWarning
@@ -56,7 +57,7 @@ def _vkinfer(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exits with 0, or 1 for an error that the user can mend, 2 for bad usage and 130 for Ctrl-C."""
     use_utf8()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), interrupts_kept():
         warnings.simplefilter("default", VkinferWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
         try:
