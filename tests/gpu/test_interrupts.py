@@ -1,8 +1,10 @@
 """Ctrl-C at the moments when it could leave the driver with work that nobody knows of."""
 
+import sys
 import threading
 from concurrent.futures import Future
 from contextlib import closing
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -12,25 +14,56 @@ from vkinfer.gpu.program import Program
 from vkinfer.gpu.workers import Workers
 
 
-def test_closing_waits_for_a_job_whose_thread_was_interrupted_as_it_started(monkeypatch):
-    workers, start = Workers(), threading.Thread.start
-    begun, closed, outlived = threading.Event(), threading.Event(), Future()
+def interrupted_at(point, work):
+    """Whether `work` got as far as that one of the calls and returns at which Python looks for signals."""
+    points = count()
 
-    def job(_):
-        begun.set()
-        outlived.set_result(closed.wait(0.2))
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and next(points) == point:
+            raise KeyboardInterrupt
 
-    def interrupted(thread):
-        start(thread)
-        begun.wait()
-        raise KeyboardInterrupt
+    try:
+        sys.setprofile(interrupt)
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(threading.Thread, "start", interrupted)
-        workers.each(job, [None])
-    workers.close()
-    closed.set()
-    assert outlived.result() is False
+
+def test_workers_close_and_leave_no_job_running_wherever_they_are_interrupted():
+    outlived, points = [], Future()
+
+    def attempt(point):
+        workers, closed = Workers(), threading.Event()
+
+        def work():
+            for _ in workers.each(lambda _: outlived.append(closed.wait(0.002)), range(3)):
+                pass
+            workers.close()
+
+        interrupted = interrupted_at(point, work)
+        workers.close()
+        closed.set()
+        return interrupted
+
+    def sweep():
+        points.set_result(next(point for point in count() if not attempt(point)))
+
+    threading.Thread(target=sweep, daemon=True).start()  # so that a deadlock fails this test alone
+    assert points.result(60) > 10
+    assert outlived and not any(outlived)
+
+
+def test_workers_run_every_job_and_pass_on_a_failure():
+    done = []
+    with closing(Workers()) as workers:
+        for items in (range(1), range(1, 50)):
+            assert len(list(workers.each(done.append, items))) == len(items)
+        assert sorted(done) == list(range(50))
+        with pytest.raises(ZeroDivisionError):
+            list(workers.each(lambda item: 1 / item, [1, 0, 2]))
 
 
 def test_an_interrupted_submission_does_not_lend_its_number_to_the_next(device, monkeypatch):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def interrupts_kept() -> Iterator[None]:
-    """Python drops what is raised in a finalizer, such as those of the compiling threads in the middle of a reply."""
+    """Python drops what is raised in a finalizer, and every import runs one."""
     report = sys.unraisablehook
 
     def raise_again(dropped: "sys.UnraisableHookArgs") -> None:

@@ -1,45 +1,57 @@
 """Threads for work that uses a device or its memory."""
 
+import _thread
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 Item = TypeVar("Item")
+_Outcomes = SimpleQueue[BaseException | None]
 _MOST_THREADS = 8
 
 
 class Workers:
     """A thread pool in which no job runs once `close` has returned, so that what the jobs use can be destroyed.
 
-    An executor's `shutdown` doesn't promise that: it overlooks a thread whose start was interrupted by Ctrl-C.
+    Its locks and queues are those written in C, which Ctrl-C can't interrupt halfway. It can leave an executor with a
+    lock that is held for ever, or with a thread that `shutdown` overlooks.
     """
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-        self._change = threading.Condition()
-        self._running, self._closed = 0, False
+        self._jobs: SimpleQueue[tuple[Callable[[], None], _Outcomes] | None] = SimpleQueue()
+        self._alive: list[_thread.LockType] = []  # each thread holds one until it ends
+        self._closed = False
 
-    def each(self, job: Callable[[Item], None], items: Iterable[Item]) -> Iterator[None]:
-        """Yields as each item is done, in order."""
-        return self._pool.map(lambda item: self._run(job, item), items)
+    def each(self, job: Callable[[Item], None], items: Sequence[Item]) -> Iterator[None]:
+        """Yields whenever an item is done, and raises what a job raised."""
+        outcomes: _Outcomes = SimpleQueue()
+        for item in items:
+            self._jobs.put((partial(job, item), outcomes))
+        while len(self._alive) < min(len(items), os.cpu_count() or 1, _MOST_THREADS):
+            self._alive.append(_thread.allocate_lock())
+            _thread.start_new_thread(self._work, (self._alive[-1],))
+        for _ in items:
+            if failure := outcomes.get():
+                raise failure
+            yield
 
     def close(self) -> None:
         """Drops the jobs that have not begun. If it is interrupted, it can be called again."""
-        with self._change:
-            self._closed = True
-            self._change.wait_for(lambda: not self._running)
-        self._pool.shutdown()
+        self._closed = True
+        for _ in self._alive:
+            self._jobs.put(None)
+        for alive in self._alive:
+            with alive:
+                pass
 
-    def _run(self, job: Callable[[Item], None], item: Item) -> None:
-        with self._change:
-            if self._closed:
-                return
-            self._running += 1
-        try:
-            job(item)
-        finally:
-            with self._change:
-                self._running -= 1
-                self._change.notify_all()
+    def _work(self, alive: _thread.LockType) -> None:
+        with alive:
+            while (queued := self._jobs.get()) and not self._closed:
+                job, outcomes = queued
+                try:
+                    job()
+                    outcomes.put(None)
+                except BaseException as failure:
+                    outcomes.put(failure)
