@@ -9,13 +9,12 @@ Needs `llama-perplexity`.
 """
 
 import argparse
-import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from race import model_file
+from race import model_file, output
 
 import vkinfer
 
@@ -28,11 +27,7 @@ def peer_logits(path: str, *flags: str) -> tuple[list[int], NDArray[np.float32]]
         saved, text = Path(folder, "logits"), Path(__file__).parents[1] / "LICENSE"
         sizes = ["-c", str(TOKENS), "-b", str(TOKENS), "--chunks", "1"]
         command = ["llama-perplexity", "-m", path, "-f", str(text), "--save-all-logits", str(saved), *sizes, *flags]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise RuntimeError(
-                f"llama-perplexity exited with {done.returncode}:\n{(done.stdout + done.stderr)[-1500:]}"
-            )
+        output(command, check=True)
         words = np.fromfile(saved, np.int32, offset=8)
     vocabulary, tokens, rows = words[1], words[3 : 3 + TOKENS], words[3 + TOKENS :].reshape(TOKENS // 2 - 1, -1)
     scales = rows[:, :1].copy().view(np.float32)

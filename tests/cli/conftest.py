@@ -1,4 +1,5 @@
 import io
+import signal
 import sys
 from dataclasses import dataclass
 from itertools import count
@@ -40,6 +41,14 @@ class Outcome:
 def history(tmp_path, monkeypatch):
     monkeypatch.setenv("VKINFER_HISTORY", str(path := tmp_path / "state" / "history"))
     return path
+
+
+@pytest.fixture
+def interruptible():
+    """A background job ignores Ctrl-C, and so would its children."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

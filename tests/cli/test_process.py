@@ -21,9 +21,8 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and t
 
 
 @pytest.fixture
-def start():
+def start(interruptible):
     started = []
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on ignoring it
 
     def process(*arguments, streams=PIPES, **variables):
         command = [sys.executable, "-m", "vkinfer", *map(str, arguments)]
@@ -31,7 +30,6 @@ def start():
         return started[-1]
 
     yield process
-    signal.signal(signal.SIGINT, before)
     for child in started:
         with child:
             child.kill()

@@ -181,6 +181,7 @@ def test_speculation_changes_no_reply(vkinfer, scripted):
     assert vkinfer("run", loop, "-p", "Hi", "-n", 60, "--speculate").out == "abc" * 20
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_a_ctrl_c_that_lands_in_a_finalizer_still_ends_the_run(vkinfer, hello, monkeypatch):
     class Unlucky:
         def __del__(self):
@@ -193,9 +194,5 @@ def test_a_ctrl_c_that_lands_in_a_finalizer_still_ends_the_run(vkinfer, hello, m
         yield from original(model, generation)
 
     monkeypatch.setattr(Model, "pieces", pieces)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    try:
-        outcome = vkinfer("run", hello, "-p", "Hi", "--device", 0)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    outcome = vkinfer("run", hello, "-p", "Hi", "--device", 0)
     assert (outcome.code, outcome.out, outcome.err.strip()) == (130, "", "")

@@ -15,8 +15,8 @@ _MOST_THREADS = 8
 class Workers:
     """A thread pool in which no job runs once `close` has returned, so that what the jobs use can be destroyed.
 
-    Its locks and queues are those written in C, which Ctrl-C can't interrupt halfway. It can leave an executor with a
-    lock that is held for ever, or with a thread that `shutdown` overlooks.
+    Its locks and queues are those written in C, which Ctrl-C can't interrupt halfway. An interrupted executor can be
+    left with a lock that is held for ever, or with a thread that `shutdown` overlooks.
     """
 
     def __init__(self) -> None:
