@@ -11,8 +11,9 @@ from tests.ops.test_linear import FLOATS, PATHS, silu
 from tests.rig import error, open_rig, random_tensor, read
 from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
-from vkinfer.ops.experts import into_experts, out_of_experts, route
+from vkinfer.ops.experts import into_experts, out_of_experts
 from vkinfer.ops.few_rows import SplitTile, TeamTile
+from vkinfer.ops.routing import route
 from vkinfer.ops.weights import WeightLoader
 
 EXPERT_PATHS = PATHS | {

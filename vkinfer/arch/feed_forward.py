@@ -10,9 +10,10 @@ from vkinfer.arch.feed_forward_weights import MixtureWeights, MlpWeights, has_ex
 from vkinfer.arch.source import Source
 from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation, Epilogue
-from vkinfer.ops.experts import into_experts, out_of_experts, route
+from vkinfer.ops.experts import into_experts, out_of_experts
 from vkinfer.ops.linear import linear
 from vkinfer.ops.norm import Norm
+from vkinfer.ops.routing import route
 from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.weights import Vector
 

@@ -9,9 +9,10 @@ from vkinfer.measure.check.harness import Case, Expectation, Harness, reader, to
 from vkinfer.measure.check.tensors import random_weights, subnormal_weights, whole_steps
 from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
-from vkinfer.ops.experts import into_experts, out_of_experts, route
+from vkinfer.ops.experts import into_experts, out_of_experts
 from vkinfer.ops.linear import linear
 from vkinfer.ops.norm import Norm
+from vkinfer.ops.routing import route
 
 _INT8_STEPS = 127
 

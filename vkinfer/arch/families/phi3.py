@@ -3,8 +3,8 @@
 https://arxiv.org/abs/2404.14219
 """
 
-from vkinfer.arch import llama
 from vkinfer.arch.decoder import Decoder
+from vkinfer.arch.families import llama
 from vkinfer.arch.source import Source
 
 

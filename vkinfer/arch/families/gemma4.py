@@ -15,10 +15,9 @@ from vkinfer.arch.feed_forward import ACTIVATION_NAMES, GatedMlp, Mixture
 from vkinfer.arch.feed_forward_weights import has_experts, read_mixture, read_mlp
 from vkinfer.arch.rope import read_rope, read_window_rope
 from vkinfer.arch.source import Source, require
-from vkinfer.ops import epilogues, hidden_states
+from vkinfer.ops import epilogues
 from vkinfer.ops.embed import embed, output_rows
 from vkinfer.ops.epilogues import Activation, Epilogue
-from vkinfer.ops.formats import GROUP
 from vkinfer.ops.heads import Preparation, Rope
 from vkinfer.ops.kv_cache import KvCache
 from vkinfer.ops.linear import linear
@@ -30,11 +29,11 @@ _OF_KEYS_AND_VALUES = [f"attn_{name}.{kind}" for name in ("k", "v", "k_norm") fo
 
 def build(source: Source) -> Decoder:
     embeddings = LayerEmbeddings(source) if source.count("embedding_length_per_layer_input") else None
-    layers = _layers(source, len(source.blocks) - source.count("attention.shared_kv_layers"), embeddings)
+    layers = build_layers(source, len(source.blocks) - source.count("attention.shared_kv_layers"), embeddings)
     return Decoder(source, layers, scale=source.hidden_size**0.5, before=[embeddings] if embeddings else [])
 
 
-def _layers(
+def build_layers(
     source: Source, own_caches: int, embeddings: "LayerEmbeddings | None" = None, foreign: Sequence[KvCache] = ()
 ) -> list[list[Residual]]:
     """Builds the layers.
@@ -130,37 +129,3 @@ class LayerEmbeddings:
             linear(step, "embedding projection", hidden, projection, into)
 
         return mix_in
-
-
-class Assistant(Decoder):
-    """The prediction head: a few narrow layers whose queries attend to the model's last keys and values.
-
-    Its input is pre_projection([the model's embedding of a token, the hidden state at the token before it]).
-    """
-
-    keeps_hidden_states = reads_model_cache = True
-
-    def __init__(self, source: Source, model: Decoder) -> None:
-        width = source.size("embedding_length_out")
-        fits = (width, source.vocabulary) == (model.token_embd.columns, model.vocabulary) and width % GROUP == 0
-        require(fits, f"its assistant is for a model that is {width} wide and has {source.vocabulary} tokens")
-        super().__init__(source, _layers(source, 0, foreign=model.layout.caches))
-        self.model, self.context = model, model.context
-        self.pre_projection = source.matrix("nextn.pre_projection", source.hidden_size, 2 * width)
-        self.post_projection = source.matrix("nextn.post_projection", width, source.hidden_size)
-
-    def embedding(self, step: Step) -> Rows:
-        tokens = embed(step, self.model.token_embd, self.model.scale, "tokens", note=False)
-        before = step.rows("hidden states", tokens.count, tokens.columns)
-        hidden_states.recall(step, before)
-        joined, x = (
-            hidden_states.concatenate(step, tokens, before),
-            step.rows("residual", tokens.count, self.output.columns),
-        )
-        linear(step, "pre-projection", joined, self.pre_projection, epilogues.store(x))
-        return x
-
-    def hidden_states(self, step: Step, x: Rows) -> Rows:
-        states = step.rows("hidden states", x.count, self.post_projection.rows)
-        linear(step, "post-projection", x, self.post_projection, epilogues.store(states), self.output_norm)
-        return states
