@@ -21,11 +21,22 @@ public extern static const bool CAUSAL;
 public extern static const bool SINKS;
 /// Multiplies scores. It includes log2(e), so that softmax can use exp2.
 public extern static const float SCALE;
+/// What `capped` keeps scores below, in the same unit; 0 for no cap.
+public extern static const float SOFTCAP;
 /// Workgroups that divide the keys of each row among them, or 0 where the batch lists its own `Split`s.
 public extern static const uint SPLITS;
 
 /// Query heads that share a KV head, in grouped-query attention (GQA).
 public static const uint SHARING = HEADS / KV_HEADS;
+
+/// SOFTCAP * tanh(scores / SOFTCAP). It comes before the mask, which it would undo.
+public float4 capped(float4 scores)
+{
+    if (SOFTCAP == 0)
+        return scores;
+    let x = scores * (2 / SOFTCAP);
+    return 2 * SOFTCAP * float4(sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)) - SOFTCAP;
+}
 
 public enum Cached { Keys, Values }
 

@@ -33,6 +33,10 @@ public extern static const bool SPLIT_PAIRS;
 /// Whether a second table of frequencies follows the first, for the positions whose top bit is set.
 public extern static const bool LONG_ROPE;
 
+/// A query is multiplied by 1 + TEMPERATURE * ln(1 + the number of whole periods before its position).
+public extern static const float TEMPERATURE;
+public extern static const uint TEMPERATURE_PERIOD;
+
 /// Octets that a thread has of a head.
 public static const uint PIECES = (DIMS / 8 + LANES - 1) / LANES;
 
@@ -79,6 +83,15 @@ public struct Head
             pieces[i] = loadOctet(head, i * LANES + thread % LANES, paired);
     }
 
+    Head times(float factor)
+    {
+        var result = this;
+        [ForceUnroll]
+        for (uint i = 0; i < PIECES; i++)
+            result.pieces[i] = pieces[i].times(factor);
+        return result;
+    }
+
     [ForceInline]
     float normFactor(uint thread)
     {
@@ -103,7 +116,8 @@ public struct Projections
     [ForceInline]
     public Head query(uint token, uint position, uint head, uint thread)
     {
-        return placed(rows + token * STRIDE + head * (GATED ? 2 : 1) * HEAD, queryNorm, position, thread);
+        let result = placed(rows + token * STRIDE + head * (GATED ? 2 : 1) * HEAD, queryNorm, position, thread);
+        return TEMPERATURE == 0 ? result : result.times(1 + TEMPERATURE * log(1.0 + (position & 0x7fffffff) / TEMPERATURE_PERIOD));
     }
 
     [ForceInline]
@@ -115,12 +129,8 @@ public struct Projections
     [ForceInline]
     public Head value(uint token, uint head, uint thread)
     {
-        var result = Head(rows + token * STRIDE + VALUES_AT + head * HEAD, false, thread);
-        let factor = NORMALIZE_VALUES ? result.normFactor(thread) : 1;
-        [ForceUnroll]
-        for (uint i = 0; i < PIECES; i++)
-            result.pieces[i] = result.pieces[i].times(factor);
-        return result;
+        let result = Head(rows + token * STRIDE + VALUES_AT + head * HEAD, false, thread);
+        return result.times(NORMALIZE_VALUES ? result.normFactor(thread) : 1);
     }
 
     public float2 gates(uint token, uint head, uint dim) { return load2(rows + token * STRIDE + (2 * head + 1) * HEAD + dim); }

@@ -188,7 +188,7 @@ struct Softmax
         float4 scores[RUN / 4];
         [ForceUnroll]
         for (uint i = 0; i < RUN / 4; i++)
-            scores[i] = asfloat(cells[ownCells(thread) + i]);
+            scores[i] = capped(asfloat(cells[ownCells(thread) + i]));
         [branch]
         if (masked)
         {

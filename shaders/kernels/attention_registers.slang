@@ -138,7 +138,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         float4 scores[KEYS / 16][2];
         [ForceUnroll]
         for (uint i = 0; i < KEYS / 8; i++)
-            scores[i / 2][i % 2] = products[i / 2].line(i % 2);
+            scores[i / 2][i % 2] = capped(products[i / 2].line(i % 2));
         if (firstKey + KEYS - 1 > first.lastKey || firstKey < last.firstKey())  // most tiles need no mask
         {
             [ForceUnroll]

@@ -295,7 +295,7 @@ float4 gather(inout float4 scores[QUERIES], Place place)
         let half = slot >= 4 ? 4 : slot >= 2 ? 2 : 1;
         scores[slot - half] += exchange<QUERIES>(scores[slot], half, place.thread, vectors);
     }
-    return reduce<Sum, QUERIES, LANES>(scores[0], place.thread, vectors);
+    return capped(reduce<Sum, QUERIES, LANES>(scores[0], place.thread, vectors));
 }
 
 /// The whole scores of the query in slot 0.

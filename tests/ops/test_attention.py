@@ -60,10 +60,11 @@ def decoded(cache, rows):
     return values[..., : cache.heads.size].astype(np.float64).transpose(1, 0, 2)
 
 
-def reference(queries, keys, values, back, window, sinks=-np.inf):
+def reference(queries, keys, values, back, window, sinks=-np.inf, softcap=0):
     """`back` is how far each key is behind each query."""
     keys, values = (np.repeat(array, queries.shape[1] // array.shape[1], axis=1) for array in (keys, values))
     scores = np.einsum("thd,khd->thk", queries, keys) / np.sqrt(queries.shape[-1])
+    scores = softcap * np.tanh(scores / softcap) if softcap else scores
     weights = np.exp(np.where((back >= 0) & (back < (window or np.inf)), scores.swapaxes(0, 1), -np.inf)).swapaxes(0, 1)
     return np.einsum("thk,khd->thd", weights, values) / (weights.sum(axis=-1) + np.exp(sinks))[..., None]
 
@@ -74,7 +75,7 @@ def fill(rig, cache, kept, projections, start=0, preparation=None):
     rig.run(step.stages[:1])
 
 
-def check_batch(rig, heads, kv_type, shape, spans, tolerance, causal=True):
+def check_batch(rig, heads, kv_type, shape, spans, tolerance, causal=True, softcap=0):
     """Attends for a batch with a sequence for each (start, tokens). From `start` on, its pages hold NaN beforehand."""
     layout, cache = new_cache(heads, kv_type)
     sequences = []
@@ -96,7 +97,7 @@ def check_batch(rig, heads, kv_type, shape, spans, tolerance, causal=True):
     )
     projections = np.concatenate([all_heads[start:] for all_heads, _, _, start in sequences])
     rows = rig.rows(projections.reshape(len(projections), -1), shape.rows)
-    output = attend(step, rows, Preparation(), cache, heads.size**-0.5, causal=causal)
+    output = attend(step, rows, Preparation(), cache, heads.size**-0.5, causal=causal, softcap=softcap)
     rig.run(step.stages)
 
     expected = []
@@ -104,7 +105,8 @@ def check_batch(rig, heads, kv_type, shape, spans, tolerance, causal=True):
         keys, values = cached(cache, kept, held)
         assert error(np.concatenate([keys, values], axis=1), all_heads[held, heads.count :]) < ROUNDING[kv_type]
         back = np.arange(start, len(all_heads))[:, None] - held
-        mixed = reference(all_heads[start:, : heads.count], keys, values, back if causal else abs(back), heads.window)
+        queries, back = all_heads[start:, : heads.count], back if causal else abs(back)
+        mixed = reference(queries, keys, values, back, heads.window, softcap=softcap)
         expected += list(mixed.reshape(len(mixed), -1))
     assert error(read(output)[: len(expected)], np.array(expected)) < tolerance, "attention is wrong"
     assert np.isnan(read(output)[len(expected) :]).all(), "rows past the batch were written"
@@ -213,6 +215,22 @@ def test_a_ragged_batch_in_registers(window):
     with open_rig(needs="fragments") as rig:
         force(rig, lambda problem: FragmentTile(2, 16, 32))
         check_batch(rig, Heads(6, 2, 32, window), "f16", *MIXED, HALVES)
+
+
+@pytest.mark.parametrize(
+    ("needs", "tile", "tolerance"),
+    [
+        (None, None, FLOATS),
+        (None, ScalarTile(32, 4, 2, sets=8).varied(strided=True, rolled=True), FLOATS),
+        ("fragments", FragmentTile(2, 16, 32), HALVES),
+    ],
+    ids=["scalar", "rolled", "in registers"],
+)
+def test_scores_are_capped_before_they_are_masked(needs, tile, tolerance):
+    with open_rig([] if needs else ["fp16"], needs=needs) as rig:
+        if tile:
+            force(rig, lambda problem: tile)
+        check_batch(rig, Heads(6, 2, 32, window=150), "f16", *MIXED, tolerance, softcap=1.5)
 
 
 def test_a_turn_of_keys_may_span_several_pages():

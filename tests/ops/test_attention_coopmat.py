@@ -101,6 +101,11 @@ def test_a_ragged_batch():
         check_batch(rig, Heads(6, 2, 16), "f16", *MIXED, HALVES)
 
 
+def test_capped_scores():
+    with own_matrices() as rig:
+        check_batch(rig, Heads(6, 2, 16, window=20), "f16", StepShape(64, prompts=1), [(9, 37)], HALVES, softcap=1.5)
+
+
 def test_attention_both_ways():
     with own_matrices() as rig:
         check_batch(rig, Heads(6, 2, 16), "f16", StepShape(64, prompts=2), [(0, 37), (0, 9)], HALVES, causal=False)

@@ -40,7 +40,8 @@ class SelfAttention:
     """output(softmax(scale * q @ k.T) @ v), where q, k and v are projections of norm(x).
 
     Biases, the norms of queries and keys, and sinks are used wherever the file has them. With `shared`, the layer has
-    no keys and values of its own, and reads that cache. `norm` is for families whose norm is not RMSNorm.
+    no keys and values of its own, and reads that cache. `norm` is for families whose norm is not RMSNorm. A `softcap`
+    bounds the scores.
     """
 
     def __init__(
@@ -52,7 +53,10 @@ class SelfAttention:
         scale: float | None = None,
         shared: KvCache | None = None,
         norm: Norm | None = None,
+        softcap: float = 0,
     ) -> None:
+        require(0 <= softcap < 1e30, f"its attention scores are capped at {softcap}")
+        self.softcap = softcap
         self.scale = source.factor("attention.scale", scale or heads.size**-0.5)
         self.attn_norm = norm or source.norm(f"{block}.attn_norm")
         self.preparation = replace(preparation, has_keys=shared is None)
@@ -77,5 +81,5 @@ class SelfAttention:
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         projections = step.rows("projections", x.count, self.attn_qkv.rows)
         linear(step, "qkv", x, self.attn_qkv, epilogues.store(projections), self.attn_norm)
-        mixed = attend(step, projections, self.preparation, self.cache, self.scale, self.sinks)
+        mixed = attend(step, projections, self.preparation, self.cache, self.scale, self.sinks, softcap=self.softcap)
         linear(step, "attention output", mixed, self.attn_output, into)

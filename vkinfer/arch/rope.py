@@ -17,8 +17,14 @@ _LONGROPE_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 _YARN_SETTINGS = "attn_factor", "beta_fast", "beta_slow", "ext_factor", "log_multiplier", "truncate"
 
 
-def read_rope(source: Source, head: int, split_pairs: bool = True, whole_ramp: bool = True) -> Rope:
-    """The rotation of a head of this size. `whole_ramp` rounds the ends of YaRN's ramp, unless the file says."""
+def read_rope(
+    source: Source, head: int, split_pairs: bool = True, whole_ramp: bool = True, yarn_gain: float | None = None
+) -> Rope:
+    """Reads the rotation of a head of this size.
+
+    Unless the file says otherwise, `whole_ramp` rounds the ends of YaRN's ramp, and `yarn_gain` replaces YaRN's usual
+    factor on the dimensions that turn.
+    """
     base = source.positive("rope.freq_base", source.positive("rope.global.freq_base", 10000.0))  # Ollama's name
     frequencies = _frequencies(source, "rope.dimension_count", head, base)
     original = source.size("rope.scaling.original_context_length", source.context.trained, largest=1 << 40)
@@ -32,8 +38,7 @@ def read_rope(source: Source, head: int, split_pairs: bool = True, whole_ramp: b
         source.context.long_rope = original
 
     gain, scaling = source.positive("rope.scaling.attn_factor", 1.0), source.string("rope.scaling.type", "linear")
-    factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 1.0)) or 1.0  # 0 means none
-    require(1e-30 < factor < 1e30, f"the RoPE scaling factor is {factor}")
+    factor = _stretch(source)
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":
@@ -41,7 +46,7 @@ def read_rope(source: Source, head: int, split_pairs: bool = True, whole_ramp: b
         whole_ramp = source.flag("rope.scaling.yarn_truncate", whole_ramp)
         slowed = _yarn_ramp(source, pairs, base, original, whole_ramp)
         frequencies *= 1 - slowed + slowed / factor
-        gain *= source.positive("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        gain *= source.positive("rope.scaling.yarn_attn_factor", yarn_gain or yarn_magnitude(source))
     elif scaling == "llama3":
         source.require_tensors("rope_freqs.weight")
         source.skip_keys("rope.scaling.low_freq_factor", "rope.scaling.high_freq_factor")  # the tensor is made of them
@@ -54,10 +59,23 @@ def read_rope(source: Source, head: int, split_pairs: bool = True, whole_ramp: b
     return Rope.load(source.loader, frequencies, head, split_pairs, gain)
 
 
+def yarn_magnitude(source: Source, multiplier: float = 0.1) -> float:
+    """YaRN's factor on queries and keys, 1 + multiplier * ln(stretch). It is 1 in a file without YaRN."""
+    require(0 <= multiplier < 1e3, f"YaRN's log multiplier is {multiplier}")
+    has_yarn = source.string("rope.scaling.type", "") == "yarn"
+    return 1 + multiplier * math.log(max(_stretch(source), 1)) if has_yarn else 1
+
+
 def read_window_rope(source: Source, head: int) -> Rope:
     """Reads the RoPE of Gemma's sliding-window layers. They see no far positions, so theirs is never stretched."""
     base = source.positive("rope.freq_base_swa", source.positive("rope.local.freq_base", 10000.0))  # Ollama's name
     return Rope.load(source.loader, _frequencies(source, "rope.dimension_count_swa", head, base), head, True)
+
+
+def _stretch(source: Source) -> float:
+    factor = source.number("rope.scaling.factor", source.number("rope.scale_linear", 1.0)) or 1.0  # 0 means none
+    require(1e-30 < factor < 1e30, f"the RoPE scaling factor is {factor}")
+    return factor
 
 
 def _frequencies(source: Source, key: str, head: int, base: float) -> NDArray[np.float64]:

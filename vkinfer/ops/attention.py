@@ -33,14 +33,15 @@ def attend(
     scale: float,
     sinks: Buffer | None = None,
     causal: bool = True,
+    softcap: float = 0,
 ) -> Rows:
     """Adds a layer's attention to the step, and puts the batch's keys and values into the cache.
 
-    `sinks` are scores times log2(e).
+    `sinks` are scores times log2(e). With a `softcap`, each scaled score becomes softcap * tanh(score / softcap).
 
     However many sequences there are, one dispatch serves all the prompts, and one all the decoding rows.
     """
-    layer, shape = _Layer(step, projections, preparation, cache, scale, sinks, causal), step.shape
+    layer, shape = _Layer(step, projections, preparation, cache, scale, sinks, causal, softcap), step.shape
     prepare, attention, merge = list[Dispatch](), list[Stage](), list[Dispatch]()
     if shape.prompts:
         tile = step.tile("attention", Attention(cache.heads, cache.format, shape.rows, False))
@@ -73,6 +74,7 @@ class _Layer:
         scale: float,
         sinks: Buffer | None,
         causal: bool,
+        softcap: float,
     ) -> None:
         self._step, self._cache, self._heads = step, cache, (heads := cache.heads)
         self._sharing, self._subgroup = heads.count // heads.kv_count, step.workspace.capabilities.narrow_subgroup_size
@@ -91,6 +93,7 @@ class _Layer:
             "CAUSAL": causal,
             "SINKS": sinks is not None,
             "SCALE": scale * math.log2(math.e),
+            "SOFTCAP": softcap * math.log2(math.e),
             "SPLITS": 1,
         }
 

@@ -42,6 +42,17 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Temperature:
+    """Sharpens attention in long contexts: a query is multiplied by 1 + scale * ln(1 + position // period).
+
+    It is Llama 4's form of scalable softmax, https://arxiv.org/abs/2501.19399.
+    """
+
+    scale: float = 0.0
+    period: int = 1
+
+
+@dataclass(frozen=True)
 class Preparation:
     """What is done to a layer's heads before attention, such as norms and RoPE.
 
@@ -57,6 +68,7 @@ class Preparation:
     has_keys: bool = True
     """Whether the layer computes keys and values. One that reads another's cache doesn't."""
     keys_are_values: bool = False
+    temperature: Temperature = Temperature()
 
     def constants(self, heads: Heads, projections: Rows) -> dict[str, Constant]:
         keys_at = heads.count * heads.size * (1 + self.gated) if self.has_keys else 0
@@ -71,6 +83,8 @@ class Preparation:
             "ROTARY_GAIN": self.rope.gain if self.rope else 1.0,
             "SPLIT_PAIRS": self.rope.split_pairs if self.rope else False,
             "LONG_ROPE": self.rope.has_long if self.rope else False,
+            "TEMPERATURE": self.temperature.scale,
+            "TEMPERATURE_PERIOD": self.temperature.period,
         }
 
     def arguments(self, projections: Rows) -> tuple[Buffer, ...]:

@@ -18,10 +18,15 @@ def build(source: Source, split_pairs: bool = False) -> Decoder:
     Llama's converter reorders queries and keys so that RoPE turns neighbours. No other family's does.
     """
     rope = read_rope(source, read_heads(source, "blk.0").size, split_pairs)
-    layers = []
-    for block, slides in zip(source.blocks, source.in_pattern("attention.sliding_window_pattern", 0), strict=True):
+    return Decoder(source, layers(source, [Preparation(rope)] * len(source.blocks)))
+
+
+def layers(source: Source, preparations: list[Preparation]) -> list[list[Residual]]:
+    """Builds Llama's layers, each with its own treatment of queries and keys."""
+    made, pattern = [], source.in_pattern("attention.sliding_window_pattern", 0)
+    for block, slides, preparation in zip(source.blocks, pattern, preparations, strict=True):
         heads = read_heads(source, block)
         sliding = windowed(source, heads)
-        attention = SelfAttention(source, block, sliding if slides else heads, Preparation(rope))
-        layers.append([Residual(attention), Residual(feed_forward(source, block))])
-    return Decoder(source, layers)
+        attention = SelfAttention(source, block, sliding if slides else heads, preparation)
+        made.append([Residual(attention), Residual(feed_forward(source, block))])
+    return made
