@@ -38,14 +38,18 @@ public struct Accumulate<let STRIDE : uint> : IEpilogue
     }
 }
 
-/// y = activation(result)
-public struct Activate<Activation : IActivation, let STRIDE : uint> : IEpilogue
+/// y = activation(result). If WEIGHTED, each row of y has a factor too.
+public struct Activate<Activation : IActivation, let STRIDE : uint, let WEIGHTED : bool> : IEpilogue
 {
     float* y;
+    float* weights;
+
+    public override uint2 fetch(uint token, uint output) { return uint2(asuint(WEIGHTED ? choiceWeight(weights, token) : 1.0), 0); }
 
     public void finish(uint token, uint output, float2 values, uint2 fetched)
     {
-        store2(y + token * STRIDE + output, float2(Activation.gated(values.x, 1), Activation.gated(values.y, 1)));
+        let activated = float2(Activation.gated(values.x, 1), Activation.gated(values.y, 1));
+        store2(y + token * STRIDE + output, activated * asfloat(fetched.x));
     }
 }
 
@@ -102,6 +106,22 @@ public struct Biased<Then : IEpilogue> : IEpilogue
     public void finish(uint token, uint output, float2 values, uint2 fetched)
     {
         then.finish(token, output, values + load2(bias + output), fetched);
+    }
+}
+
+/// Adds another layer's results first. Unless GATE_STRIDE is 0, the sigmoid of a token's gate multiplies them.
+public struct Plus<Then : IEpilogue, let STRIDE : uint, let GATE_STRIDE : uint> : IEpilogue
+{
+    float* others;
+    float* gates;
+    Then then;
+
+    public override uint2 fetch(uint token, uint output) { return then.fetch(token, output); }
+
+    public void finish(uint token, uint output, float2 values, uint2 fetched)
+    {
+        let factor = GATE_STRIDE == 0 ? 1 : sigmoid(gates[token * GATE_STRIDE]);
+        then.finish(token, output, values + roundedProduct(load2(others + token * STRIDE + output), factor), fetched);
     }
 }
 

@@ -30,6 +30,11 @@ public struct Gelu : IActivation
     }
 }
 
+public struct SquaredRelu : IActivation
+{
+    public static float gated(float gate, float value) { return (gate < 0 ? 0 : gate * gate) * value; }
+}
+
 /// gpt-oss's. Comparisons keep a NaN, which `min` need not.
 public struct ClampedSilu : IActivation
 {

@@ -1,20 +1,15 @@
 // Routes each token of a batch to its experts. A workgroup for each token.
 import common.batch;
-import common.nonlinear;
 import common.routing;
 import common.subgroup;
 
 extern static const uint STRIDE;
-/// Whether the score after the last expert's is the gate of a shared expert.
-extern static const bool SHARED;
 
 struct Arguments
 {
     Batch* batch;
     /// That of the first token. The others' scores and choices follow.
     Router router;
-    /// [token]
-    float* sharedWeights;
 };
 [vk::push_constant] Arguments arguments;
 
@@ -26,9 +21,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     if (token >= arguments.batch->count)
         return;
     let first = arguments.router;
-    let router = Router(first.scores + token * STRIDE, first.scales, first.chosen + token * ROUTED_TO, first.weights + token * ROUTED_TO);
+    let router = Router(first.scores + token * STRIDE, first.adjustments, first.chosen + token * ROUTED_TO, first.weights + token * ROUTED_TO);
     router.choose(thread);
     router.weigh(true, thread);
-    if (SHARED && thread == 0)
-        arguments.sharedWeights[token] = sigmoid(router.scores[ROUTED_AMONG]);
 }

@@ -13,7 +13,7 @@ from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
 from vkinfer.ops.experts import into_experts, out_of_experts
 from vkinfer.ops.few_rows import SplitTile, TeamTile
-from vkinfer.ops.routing import route
+from vkinfer.ops.routing import Gating, route
 from vkinfer.ops.weights import WeightLoader
 
 EXPERT_PATHS = PATHS | {
@@ -41,14 +41,63 @@ def test_the_best_are_chosen_and_ties_go_to_the_first(experts, used):
         assert error(routing.weights.view(np.float32).reshape(9, used), weights) < 1e-5
 
 
-def test_scores_that_are_nan_still_choose_real_experts():
+GATINGS = {
+    "DeepSeek-V2": (160, 6, Gating(normalized=False, scale=16, groups=8, used_groups=3)),
+    "DeepSeek-V3": (256, 8, Gating(sigmoid=True, scale=2.5, groups=8, used_groups=4, biased=True)),
+    "odd groups": (9, 3, Gating(sigmoid=True, groups=3, used_groups=2, biased=True, scaled=True)),
+    "sigmoids as they are": (30, 4, Gating(sigmoid=True, normalized=False)),
+    "a softmax with biases": (70, 2, Gating(biased=True)),
+}
+
+
+def gate(scores, used, gating, biases, scales):
+    powers = np.exp(scores.astype(float))
+    affinities = powers / (1 + powers if gating.sigmoid else powers.sum(axis=1, keepdims=True))
+    merits = (affinities + biases * gating.biased).reshape(len(scores), gating.groups, -1)
+    of_groups = np.sort(merits)[..., -2 if gating.sigmoid else -1 :].sum(axis=-1)
+    merits[of_groups < np.sort(of_groups)[:, [-gating.used_groups]]] = -np.inf
+    chosen = np.argsort(-merits.reshape(scores.shape), axis=1)[:, :used]
+    weights = np.take_along_axis(affinities, chosen, axis=1)
+    weights /= weights.sum(axis=1, keepdims=True) if gating.normalized else 1
+    return chosen, weights * gating.scale * (scales[chosen] if gating.scaled else 1)
+
+
+@pytest.mark.parametrize("name", GATINGS)
+@pytest.mark.parametrize("way", ["alone", "without subgroups", "fused"])
+def test_each_kind_of_gating_weighs_experts_without_a_gate_matrix(name, way):
+    (experts, used, gating), rng, tokens = GATINGS[name], np.random.default_rng(0), 1 if way == "fused" else 9
+    x, scores = (rng.normal(size=(tokens, columns)).astype(np.float32) for columns in (32, experts))
+    biases, scales = rng.normal(-0.5, 0.1, experts), rng.uniform(1, 2, experts)
+    tensor, ups = random_tensor("F16", experts * 6, 32)
+    with open_rig(["subgroups"] * (way == "without subgroups")) as rig:
+        if way == "fused":
+            rig.workspace.capabilities = replace(rig.workspace.capabilities, cpu=False)
+        adjustments = rig.loader.array(np.concatenate([biases, scales], dtype=np.float32))
+        step, y = rig.step(tokens), rig.rows(np.zeros((0, 6)), tokens * used)
+        routing = route(step, rig.rows(scores), experts, used, replace(gating, adjustments=adjustments))
+        if way == "fused":
+            activate = epilogues.activate(y, Activation.SQUARED_RELU, routing.weights)
+            into_experts(step, "up", rig.rows(x), rig.loader.experts([[tensor]], experts), routing, activate)
+        rig.run(step.stages)
+        assert len(step.stages) == 1
+        chosen, weights = gate(scores, used, gating, biases, scales)
+        assert (routing.chosen.view(np.uint32).reshape(tokens, used) == chosen).all()
+        assert error(routing.weights.view(np.float32).reshape(tokens, used), weights) < 1e-5
+        if way == "fused":
+            hidden = np.maximum(ups.reshape(experts, 6, 32)[chosen[0]] @ x[0], 0) ** 2 * weights.T
+            assert error(read(y).ravel(), hidden.ravel()) < FLOATS
+
+
+@pytest.mark.parametrize("gating", [Gating(), Gating(sigmoid=True, groups=2, used_groups=1)], ids=["plain", "groups"])
+def test_scores_that_are_nan_still_choose_real_experts(gating):
     scores = np.array([[np.nan] * 10, [-np.nan] * 10, [1, np.nan, -np.inf, *range(7)]], np.float32)
     with open_rig() as rig:
         step = rig.step(3)
-        routing = route(step, rig.rows(scores), 10, 3)
+        routing = route(step, rig.rows(scores), 10, 3, gating)
         rig.run(step.stages)
         assert all(len(set(row) & set(range(10))) == 3 for row in routing.chosen.view(np.uint32).reshape(3, 3).tolist())
-        assert np.isnan(routing.weights.view(np.float32)).all()
+        assert np.isnan(routing.weights.view(np.float32)[:3]).all()
+        assert gating.sigmoid or np.isnan(routing.weights.view(np.float32)).all()
 
 
 @pytest.mark.parametrize(

@@ -1,88 +1,135 @@
 """Reads the weights of the blocks in `feed_forward.py`, and arranges them as their kernels want them."""
 
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vkinfer.arch.linears import Linear, interleave, interleave_experts, read_linears, stack
 from vkinfer.arch.source import Source, require
-from vkinfer.ops.weights import Experts, Matrix, Vector
+from vkinfer.ops.routing import SOFTMAX, Gating
+from vkinfer.ops.weights import Experts, Matrix
 
-MOST_EXPERTS, MOST_USED = 1024, 32
+MOST_EXPERTS, MOST_USED, MOST_GROUPS = 1024, 32, 32
+_UNSTATED, _SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN = range(4)  # the values of `expert_gating_func`
+
+Weights = TypeVar("Weights", Matrix, Experts)
 
 
 @dataclass(frozen=True)
-class MlpWeights:
-    """The matrices of a gated MLP."""
+class MlpWeights(Generic[Weights]):
+    """The matrices of an MLP, or those of all the experts of a mixture."""
 
-    hidden: int
-    gate: Matrix
-    up: Matrix | None
-    """The up matrix. It is None if its rows alternate with the gate's in `gate`, as when the two are of one type."""
+    gate: Weights | None
+    """None if the MLP has no gate, or if its rows alternate with those of `up`, as when the two are of one type."""
+    up: Weights
+    down: Weights
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The projections into and out of the narrower space that latent experts work in."""
+
     down: Matrix
+    up: Matrix
 
 
 @dataclass(frozen=True)
 class MixtureWeights:
-    """The router of a mixture of experts, and each expert's matrices, arranged like those of `MlpWeights`."""
+    """The router of a mixture, and its experts."""
 
     count: int
     used: int
-    hidden: int
     router: Matrix
-    """The matrix that scores experts: a row for each, then one for the shared expert if there is one."""
-    gate: Experts
-    up: Experts | None
-    down: Experts
-    scales: Vector | None
-    """A factor on each expert's result."""
-    shared: MlpWeights | None
+    """The matrix that scores experts: a row for each, then one for the shared expert if that has a score."""
+    gating: Gating
+    experts: MlpWeights[Experts]
+    shared: MlpWeights[Matrix] | None
+    latent: Latent | None
 
 
 def has_experts(source: Source, block: str) -> bool:
     return f"{block}.ffn_gate_inp.weight" in source
 
 
-def read_mlp(source: Source, block: str) -> MlpWeights:
-    return _read_mlp(source, block, "ffn_gate", "ffn_up", "ffn_down", "feed_forward_length")
+def read_mlp(source: Source, block: str, gated: bool = True) -> MlpWeights[Matrix]:
+    return _read_mlp(source, block, "", source.size("feed_forward_length", block=block), gated)
 
 
-def read_mixture(source: Source, block: str) -> MixtureWeights:
+def read_mixture(source: Source, block: str, gating: Gating = SOFTMAX, gated: bool = True) -> MixtureWeights:
     count = source.size("expert_count", largest=MOST_EXPERTS)
     used = source.size("expert_used_count", largest=min(count, MOST_USED))
-    hidden = source.count("expert_feed_forward_length") or source.size("feed_forward_length")
-    require(hidden % 2 == source.hidden_size % 2 == 0, "its experts have odd sizes")
-    source.expect("expert_weights_norm", True)
-    source.expect("expert_gating_func", 0, 1, 3)  # unstated, or a softmax before or after the choice: all the same
+    hidden = source.count("expert_feed_forward_length") or source.size("feed_forward_length", block=block)
+    latent = _read_latent(source, block)
+    width = latent.down.rows if latent else source.hidden_size
+    require(hidden % 2 == width % 2 == 0, "its experts have odd sizes")
 
     scorers, shared = [_read_scorer(source, f"{block}.ffn_gate_inp", count)], None
     if f"{block}.ffn_gate_inp_shexp.weight" in source:
         scorers.append(_read_scorer(source, f"{block}.ffn_gate_inp_shexp", 1))
-        names = "ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"
-        shared = _read_mlp(source, block, *names, "expert_shared_feed_forward_length")
+    shared_count = source.count("expert_shared_count")  # several are stored as one that is so many times as wide
+    if shared_count or len(scorers) > 1 or f"{block}.ffn_down_shexp.weight" in source:
+        shared_hidden = source.count("expert_shared_feed_forward_length") or hidden * max(shared_count, 1)
+        shared = _read_mlp(source, block, "_shexp", shared_hidden, gated)
     router = stack(source, *scorers)
 
-    gate, up = read_linears(source, block, {"ffn_gate_exps": hidden, "ffn_up_exps": hidden}, source.hidden_size, count)
-    if _of_one_type(gate, up):
-        gates, ups = interleave_experts(source, gate, up), None
+    inputs = read_linears(source, block, _input_rows("_exps", hidden, gated), width, count)
+    if _of_one_type(inputs):
+        gates, ups = None, interleave_experts(source, *inputs)
     else:
-        gates, ups = interleave_experts(source, gate), interleave_experts(source, up)
+        gates, ups = (interleave_experts(source, layer) for layer in inputs)
 
     # The scales of `down` join the router's weights. Those multiply the biases too, so the biases are divided first.
-    (down,) = read_linears(source, block, {"ffn_down_exps": source.hidden_size}, hidden, count)
-    scales = source.unless(1, down.scales * np.float32(source.factor("expert_weights_scale", 1)))
+    (down,) = read_linears(source, block, {"ffn_down_exps": width}, hidden, count)
     biases = np.divide(down.biases, down.scales[:, None], out=np.zeros_like(down.biases), where=down.biases != 0)
     downs = interleave_experts(source, replace(down, biases=biases, scales=np.ones_like(down.scales)))
-    return MixtureWeights(count, used, hidden, router, gates, ups, downs, scales, shared)
+    gating = _read_gating(source, block, gating, used, down.scales)
+    return MixtureWeights(count, used, router, gating, MlpWeights(gates, ups, downs), shared, latent)
 
 
-def _read_mlp(source: Source, block: str, gate_name: str, up_name: str, down_name: str, size_key: str) -> MlpWeights:
-    hidden = source.size(size_key, block=block)
-    gate, up = read_linears(source, block, {gate_name: hidden, up_name: hidden}, source.hidden_size)
-    down = f"{block}.{down_name}", source.hidden_size, hidden
-    if _of_one_type(gate, up):
-        return MlpWeights(hidden, interleave(source, gate, up), None, source.matrix(*down))
-    return MlpWeights(hidden, stack(source, gate), stack(source, up), source.matrix(*down))
+def _read_gating(source: Source, block: str, usual: Gating, used: int, scales: NDArray[np.float32]) -> Gating:
+    """What the file says about its gating, and the family's `usual` for what it leaves out."""
+    source.expect("expert_gating_func", _UNSTATED, _SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN)
+    function, count = source.count("expert_gating_func"), len(scales)
+    biases = np.zeros(count, np.float32)
+    if function != _SOFTMAX_OF_CHOSEN:  # which has no affinities to add them to
+        biases = source.biases(f"{block}.exp_probs_b", count)
+
+    groups = source.count("expert_group_count", MOST_GROUPS) or 1
+    used_groups = source.count("expert_group_used_count", groups) or groups
+    require(count % groups == 0, f"its {count} experts don't divide by expert_group_count, {groups}")
+    require(used <= count // groups * used_groups, f"{used_groups} of its groups have fewer than {used} experts")
+
+    biased, scaled = bool(biases.any()), bool((scales != 1).any())
+    return Gating(
+        sigmoid=usual.sigmoid if function == _UNSTATED else function == _SIGMOID,
+        normalized=source.flag("expert_weights_norm", usual.normalized) or function == _SOFTMAX_OF_CHOSEN,
+        scale=source.factor("expert_weights_scale", 1),
+        groups=groups,
+        used_groups=used_groups,
+        biased=biased,
+        scaled=scaled,
+        adjustments=source.loader.array(np.concatenate([biases, scales])) if biased or scaled else None,
+    )
+
+
+def _read_mlp(source: Source, block: str, suffix: str, hidden: int, gated: bool) -> MlpWeights[Matrix]:
+    inputs = read_linears(source, block, _input_rows(suffix, hidden, gated), source.hidden_size)
+    if not gated:
+        gate, up = None, stack(source, *inputs)
+    elif _of_one_type(inputs):
+        gate, up = None, interleave(source, *inputs)
+    else:
+        gate, up = (stack(source, layer) for layer in inputs)
+    return MlpWeights(gate, up, source.matrix(f"{block}.ffn_down{suffix}", source.hidden_size, hidden))
+
+
+def _read_latent(source: Source, block: str) -> Latent | None:
+    if not (width := source.count("moe_latent_size")):
+        return None
+    down = source.matrix(f"{block}.ffn_latent_down", width, source.hidden_size)
+    return Latent(down, source.matrix(f"{block}.ffn_latent_up", source.hidden_size, width))
 
 
 def _read_scorer(source: Source, layer: str, rows: int) -> Linear:
@@ -91,5 +138,9 @@ def _read_scorer(source: Source, layer: str, rows: int) -> Linear:
     return Linear([weights], source.biases(layer, rows), np.ones(1, np.float32))
 
 
-def _of_one_type(gate: Linear, up: Linear) -> bool:
-    return gate.weights[0].type == up.weights[0].type
+def _input_rows(suffix: str, hidden: int, gated: bool) -> dict[str, int]:
+    return {f"{name}{suffix}": hidden for name in (("ffn_gate", "ffn_up") if gated else ("ffn_up",))}
+
+
+def _of_one_type(layers: list[Linear]) -> bool:
+    return len({layer.weights[0].type for layer in layers}) == 1

@@ -41,8 +41,6 @@ _NEUTRAL_VALUES: dict[str, tuple[float | str, ...]] = {
     "attention.output_scale": (0, 1),
     "attention.rope_pattern": (1,),
     "attention.value_scale": (0, 1),
-    "expert_group_count": (0, 1),
-    "expert_group_used_count": (0, 1),
     "logit_scale": (0, 1),
     "num_loops": (0, 1),
     "pooling_type": (-1, 0),
@@ -82,7 +80,8 @@ def _key_matters(full: str, values: dict[str, Value], file: GgufFile, source: So
     namespace, _, key = full.partition(".")
     value = values[full]
     if namespace == source.architecture:
-        if _HARMLESS_KEYS.fullmatch(key) or (key.startswith("expert") and not source.count("expert_count")):
+        has_mixture = f"{namespace}.expert_used_count" in source.read_keys
+        if _HARMLESS_KEYS.fullmatch(key) or (key.startswith("expert") and not has_mixture):
             return False
         if key.endswith("_swa") and np.array_equal(value, values.get(full.removesuffix("_swa"), 0)):
             return False  # layers with a window are like the others

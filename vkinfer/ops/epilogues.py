@@ -14,6 +14,7 @@ class Activation(StrEnum):
     SILU = "Silu"
     GELU = "Gelu"
     CLAMPED_SILU = "ClampedSilu"
+    SQUARED_RELU = "SquaredRelu"
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,18 @@ def accumulate(y: Rows) -> Epilogue:
     return Epilogue(f"Accumulate<{y.stride}>", (Out(y.buffer),))
 
 
-def activate(y: Rows, activation: Activation) -> Epilogue:
-    return Epilogue(f"Activate<{activation}, {y.stride}>", (Out(y.buffer),))
+def activate(y: Rows, activation: Activation, weights: Buffer | None = None) -> Epilogue:
+    """activation(result), times each row's weight."""
+    parameters = f"{activation}, {y.stride}, {str(weights is not None).lower()}"
+    return Epilogue(f"Activate<{parameters}>", (Out(y.buffer), weights or y.buffer))
+
+
+def plus(others: Rows, then: Epilogue, gates: Rows | None = None) -> Epilogue:
+    """Adds other rows to the results first, each times the sigmoid of the last column of its `gates`, if given."""
+    if gates is None:
+        return then.after("Plus", others.buffer, others.buffer, sizes=(others.stride, 0))
+    last_column = gates.buffer.part(4 * (gates.columns - 1))
+    return then.after("Plus", others.buffer, last_column, sizes=(others.stride, gates.stride))
 
 
 def softcap(y: Rows, cap: float) -> Epilogue:

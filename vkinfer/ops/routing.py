@@ -10,6 +10,45 @@ from vkinfer.ops.step import Rows, Step
 
 
 @dataclass(frozen=True)
+class Gating:
+    """How a router's scores become choices and weights.
+
+        affinities = softmax(scores), or sigmoid(scores)
+        chosen = top_k(affinities + biases), among the experts of the best groups
+        weights = affinities[chosen] / sum(affinities[chosen]) * scale * scales[chosen]
+
+    Sigmoids, biases and groups: https://arxiv.org/abs/2412.19437.
+    """
+
+    sigmoid: bool = False
+    normalized: bool = True
+    """Whether the weights are divided by their sum."""
+    scale: float = 1
+    groups: int = 1
+    used_groups: int = 1
+    biased: bool = False
+    scaled: bool = False
+    adjustments: Buffer | None = None
+    """Each expert's bias and then each one's scale, if it is `biased` or `scaled`. Push constants lack room for two."""
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        return {
+            "ROUTED_SIGMOID": self.sigmoid,
+            "ROUTED_NORMALIZED": self.normalized,
+            "ROUTED_SCALE": float(self.scale),
+            "ROUTED_BIASES": self.biased,
+            "ROUTED_SCALES": self.scaled,
+            "ROUTED_GROUPS": self.groups,
+            "ROUTED_TO_GROUPS": self.used_groups,
+        }
+
+
+SOFTMAX = Gating()
+"""The usual gating: a softmax over the scores of the chosen experts."""
+
+
+@dataclass(frozen=True)
 class _Grouping:
     """The choices of experts, sorted by expert, as `group_choices.slang` writes them."""
 
@@ -36,7 +75,6 @@ class Routing:
     used: int
     chosen: Buffer
     weights: Buffer
-    shared_weights: Buffer
     pending: Router | None = None
     """The routing itself, while it is left to the first layer that needs it."""
     _groupings: dict[int, _Grouping] = field(default_factory=dict)
@@ -70,25 +108,19 @@ class Routing:
         return self._groupings[tile]
 
 
-def route(step: Step, scores: Rows, experts: int, used: int, scales: Buffer | None = None) -> Routing:
-    """Chooses each token's experts from the router's scores.
-
-    A score beyond the experts' is the gate of a shared expert.
-    """
-    sizes = {"chosen": used, "choice weights": used, "shared weights": 1}
-    chosen, weights, shared_weights = (step.scratch(name, 4 * scores.count * size) for name, size in sizes.items())
+def route(step: Step, scores: Rows, experts: int, used: int, gating: Gating = SOFTMAX) -> Routing:
+    """Chooses each token's experts from the first columns of the router's scores."""
+    chosen, weights = (step.scratch(name, 4 * scores.count * used) for name in ("chosen", "choice weights"))
     router = Router(
-        (scores.buffer, scales or scores.buffer, Out(chosen), Out(weights)),
-        {"ROUTED_AMONG": experts, "ROUTED_TO": used, "ROUTED_SCALES": scales is not None},
+        (scores.buffer, gating.adjustments or scores.buffer, Out(chosen), Out(weights)),
+        {"ROUTED_AMONG": experts, "ROUTED_TO": used, **gating.constants},
     )
-    # A shared expert runs beside the chosen ones, and needs its weight as soon as they need theirs.
-    shared = scores.columns > experts
-    if scores.count == 1 and not shared and not step.workspace.capabilities.cpu:
-        return Routing(1, experts, used, chosen, weights, shared_weights, router)
+    if scores.count == 1 and not step.workspace.capabilities.cpu:
+        return Routing(1, experts, used, chosen, weights, router)
     threads = _threads(step, 4 * experts if scores.count <= 128 else experts)
-    variant = kernel("route", THREADS=threads, STRIDE=scores.stride, SHARED=shared, **router.constants)
-    step.add("route", Dispatch(variant, (scores.count,), (step.batch, *router.arguments, Out(shared_weights))))
-    return Routing(scores.count, experts, used, chosen, weights, shared_weights)
+    variant = kernel("route", THREADS=threads, STRIDE=scores.stride, **router.constants)
+    step.add("route", Dispatch(variant, (scores.count,), (step.batch, *router.arguments)))
+    return Routing(scores.count, experts, used, chosen, weights)
 
 
 def _threads(step: Step, items: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from vkinfer.arch.attention import SelfAttention, read_heads, windowed
 from vkinfer.arch.decoder import Block, Decoder, Residual
-from vkinfer.arch.feed_forward import ACTIVATION_NAMES, GatedMlp, Mixture
+from vkinfer.arch.feed_forward import ACTIVATION_NAMES, Mixture, Mlp
 from vkinfer.arch.feed_forward_weights import has_experts, read_mixture, read_mlp
 from vkinfer.arch.rope import read_rope, read_window_rope
 from vkinfer.arch.source import Source, require
@@ -64,7 +64,7 @@ def build_layers(
         attention = SelfAttention(source, block, heads, preparation, 1.0, caches[slides] if shares else None)
         caches[slides] = attention.cache
 
-        mlp = GatedMlp(read_mlp(source, block), source.norm(f"{block}.ffn_norm"), Activation.GELU)
+        mlp = Mlp(read_mlp(source, block), source.norm(f"{block}.ffn_norm"), Activation.GELU)
         layer = [Residual(attention, source.norm(f"{block}.post_attention_norm"))]
         layer.append(Residual(_beside_experts(source, block, mlp), source.norm(f"{block}.post_ffw_norm")))
         if embeddings:

@@ -5,13 +5,12 @@ https://cdn.openai.com/better-language-models/language_models_are_unsupervised_m
 
 from vkinfer.arch.attention import SelfAttention, read_heads
 from vkinfer.arch.decoder import Decoder, Residual
+from vkinfer.arch.feed_forward import Mlp
+from vkinfer.arch.feed_forward_weights import read_mlp
 from vkinfer.arch.source import Source
-from vkinfer.ops import epilogues
 from vkinfer.ops.embed import add_positions
-from vkinfer.ops.epilogues import Activation, Epilogue
+from vkinfer.ops.epilogues import Activation
 from vkinfer.ops.heads import Preparation
-from vkinfer.ops.linear import linear
-from vkinfer.ops.step import Rows, Step
 
 
 def build(source: Source) -> Decoder:
@@ -21,21 +20,7 @@ def build(source: Source) -> Decoder:
     layers = []
     for block in source.blocks:
         attention = SelfAttention(source, block, heads, Preparation(), norm=source.layer_norm(f"{block}.attn_norm"))
-        layers.append([Residual(attention), Residual(Mlp(source, block))])
+        mlp = Mlp(read_mlp(source, block, gated=False), source.layer_norm(f"{block}.ffn_norm"), Activation.GELU)
+        layers.append([Residual(attention), Residual(mlp)])
     norm = source.layer_norm("output_norm")
     return Decoder(source, layers, before=[lambda step, x: add_positions(step, positions, x)], norm=norm)
-
-
-class Mlp:
-    """down(gelu(up(norm(x))))"""
-
-    def __init__(self, source: Source, block: str) -> None:
-        width, hidden = source.hidden_size, source.size("feed_forward_length", block=block)
-        self.norm = source.layer_norm(f"{block}.ffn_norm")
-        self.up = source.matrix(f"{block}.ffn_up", hidden, width)
-        self.down = source.matrix(f"{block}.ffn_down", width, hidden)
-
-    def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
-        hidden = step.rows("hidden", x.count, self.up.rows)
-        linear(step, "up", x, self.up, epilogues.activate(hidden, Activation.GELU), self.norm)
-        linear(step, "down", hidden, self.down, into)
