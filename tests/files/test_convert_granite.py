@@ -6,7 +6,6 @@ import pytest
 from tests.arch.variants import tensors_of
 from tests.engine.models import DATA
 from tests.files.samples import write_checkpoint
-from vkinfer.errors import VkinferError
 from vkinfer.files.convert import convert
 from vkinfer.files.gguf import read_gguf
 
@@ -58,17 +57,3 @@ def test_gives_the_file_that_llama_cpp_s_converter_gave(config, tmp_path):
 def test_a_model_without_rope_says_so(kind, tmp_path):
     ours = converted(tmp_path, GRANITE4 | {"position_embedding_type": kind})
     assert not ours.metadata.flag("granite.rope.scaling.finetuned", True)
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"layer_types": ["mamba", "attention"]}, "mamba layers"),
-        ({"layer_types": None}, "mamba layers"),
-        ({"num_local_experts": 8}, "experts"),
-        ({"residual_multiplier": 0}, "residual_multiplier"),
-    ],
-)
-def test_what_would_compute_something_else_is_refused(change, cause, tmp_path):
-    with pytest.raises(VkinferError, match=cause):
-        converted(tmp_path, GRANITE4 | change)

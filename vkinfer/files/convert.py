@@ -3,9 +3,7 @@
 import math
 import os
 import struct
-from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +12,7 @@ from huggingface_hub import metadata_load
 
 from vkinfer.atomic import atomic_write
 from vkinfer.errors import VkinferError
-from vkinfer.files.checkpoint import gpt2, granite, llama, qwen
+from vkinfer.files.checkpoint.families import FAMILIES, Family
 from vkinfer.files.checkpoint.reader import Checkpoint, Weight
 from vkinfer.files.checkpoint.vocabulary import describe_vocabulary
 from vkinfer.files.download import HubUnreachableError, adopt, fetch, latest_snapshot
@@ -32,24 +30,6 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetit
 _Tensors = list[tuple[str, Weight, GGMLQuantizationType]]
 
 
-@dataclass(frozen=True)
-class _Family:
-    architecture: str
-    describe: Callable[[Checkpoint, GGUFWriter], dict[str, Weight]]
-
-
-# By the `model_type` in config.json.
-_FAMILIES = {
-    "llama": _Family("llama", llama.describe_llama),
-    "mistral": _Family("llama", llama.describe_mistral),
-    "qwen2": _Family("qwen2", qwen.describe_qwen2),
-    "qwen3": _Family("qwen3", qwen.describe_qwen3),
-    "granite": _Family("granite", granite.describe_granite3),
-    "granitemoehybrid": _Family("granite", granite.describe_granite4),
-    "gpt2": _Family("gpt2", gpt2.describe),
-}
-
-
 def convert(source: str, output: Path, type: str, progress: Progress = silent, force: bool = False) -> None:
     """Converts a folder or a Hub repository to one of `MIXES`. Only `force` lets it replace a file."""
     try:
@@ -65,14 +45,14 @@ def convert(source: str, output: Path, type: str, progress: Progress = silent, f
 def write_conversion(checkpoint: Checkpoint, output: Path, type: str, progress: Progress, force: bool) -> None:
     """Writes a checkpoint as a GGUF file, which appears whole or not at all. Raises OSError if it cannot be written."""
     with atomic_write(output) as partial:
-        with closing(GGUFWriter(partial, _family(checkpoint).architecture)) as writer:
+        with closing(GGUFWriter(partial, _architecture(checkpoint))) as writer:
             _write_tensors(checkpoint.name, writer, _write_header(checkpoint, writer, type), progress)
         _check_output(output, checkpoint.folder, force)  # files may have come in the minutes that this can take
 
 
 def write_header_alone(checkpoint: Checkpoint, output: Path, type: str) -> None:
     """Writes only the header that the checkpoint's GGUF file would have."""
-    with closing(GGUFWriter(output, _family(checkpoint).architecture)) as writer:
+    with closing(GGUFWriter(output, _architecture(checkpoint))) as writer:
         _write_header(checkpoint, writer, type)
 
 
@@ -149,14 +129,18 @@ def _write_header(checkpoint: Checkpoint, writer: GGUFWriter, mix: str) -> _Tens
 
 def _write_tensors(model: str, writer: GGUFWriter, tensors: _Tensors, progress: Progress) -> None:
     task, done, total = f"Converting {model}", 0, sum(math.prod(weight.shape) for _, weight, _ in tensors)
+    (file,) = writer.fout or []  # the writer itself takes only whole tensors
+    writer.write_padding(file, file.tell())
     for name, weight, type in tensors:
-        progress(task, done, total)
-        try:
-            with np.errstate(over="raise"):
-                writer.write_tensor_data((quantize_k if type in K_QUANTS else quantize)(weight.read(), type))
-        except FloatingPointError:
-            raise VkinferError(f"{name} has values too large for {type.name}. Convert to bf16.") from None
-        done += math.prod(weight.shape)
+        for piece in weight.pieces or [weight]:
+            progress(task, done, total)
+            try:
+                with np.errstate(over="raise"):
+                    (quantize_k if type in K_QUANTS else quantize)(piece.read(), type).tofile(file)
+            except FloatingPointError:
+                raise VkinferError(f"{name} has values too large for {type.name}. Convert to bf16.") from None
+            done += math.prod(piece.shape)
+        writer.write_padding(file, file.tell())
     progress(task, total, total)
 
 
@@ -179,7 +163,12 @@ def _describe_sampling(checkpoint: Checkpoint, writer: GGUFWriter) -> None:
             writer.add_float32(f"general.sampling.{key}", recommended[name])
 
 
-def _family(checkpoint: Checkpoint) -> _Family:
+def _architecture(checkpoint: Checkpoint) -> str:
+    name = _family(checkpoint).architecture
+    return name if isinstance(name, str) else name(checkpoint.config)
+
+
+def _family(checkpoint: Checkpoint) -> Family:
     """The model's family, unless something makes it compute differently from the others of that family."""
     if adapter := next((file for file in _ADAPTER_FILES if file in checkpoint.files), None):
         raise VkinferError(
@@ -187,18 +176,21 @@ def _family(checkpoint: Checkpoint) -> _Family:
             "Merge it into the model, as PEFT's merge_and_unload does, and convert the result."
         )
     model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in _FAMILIES:
+    if not (family := FAMILIES.get(model_type.removesuffix("_text"))):
         raise VkinferError(
-            f"{checkpoint.name} is a {model_type!r} model, and only these can be converted: {', '.join(_FAMILIES)}. "
+            f"{checkpoint.name} is a {model_type!r} model, and only these can be converted: {', '.join(FAMILIES)}. "
             "Use a GGUF of it."
         )
     if checkpoint.config.get("quantization_config"):
         raise VkinferError(f"{checkpoint.name} is already quantized. Convert the model's f32, f16 or bf16 checkpoint.")
+    if "hadamard_packing.json" in checkpoint.files:
+        raise VkinferError(f"{checkpoint.name} has rotated weights (hadamard_packing.json). Use a GGUF of it.")
     if checkpoint.config.get("is_causal") is False:
         raise VkinferError(f"{checkpoint.name} is an embedding model (is_causal is false), which cannot generate text.")
-    if "AutoModelForCausalLM" in (checkpoint.config.get("auto_map") or ()):
+    classes = checkpoint.config.get("auto_map")
+    if isinstance(classes, dict) and classes.get("AutoModelForCausalLM", family.makers_code) != family.makers_code:
         raise VkinferError(
             f"{checkpoint.name} brings its own model code, which may compute something else than {model_type} does. "
             "If you know that it doesn't, remove auto_map from config.json."
         )
-    return _FAMILIES[model_type]
+    return family

@@ -5,6 +5,7 @@ They spend extra bits where errors hurt most: on the output matrix, on attention
 second matrix.
 """
 
+import re
 from collections.abc import Mapping
 
 from gguf import GGML_QUANT_SIZES
@@ -38,30 +39,43 @@ _FALLBACKS = {
     Type.Q6_K: Type.Q8_0,
 }
 
+# Small and sensitive: routers, convolutions, Mamba's vectors (which are stored as matrices) and positions.
+_EXACT = re.compile(r"(ffn_gate_inp(_shexp)?|ssm_conv1d|shortconv\.conv|_norm|position_embd)\.weight$|ssm_[ad]$")
+_NEVER_QUANTIZED = re.compile(r"(ple_conv1d|indexer\.[qk]_proj)\.weight$")
+
 
 def choose_types(shapes: Shapes, mix: str) -> dict[str, Type]:
     """The type of each tensor of a model, for one of `MIXES`."""
     head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
-    layers = sum(name.endswith(".ffn_down.weight") for name in shapes)
+    layers = len({name.split(".")[1] for name in shapes if name.startswith("blk.")})
+    values = [name for name in shapes if name.endswith((".attn_v.weight", ".attn_qkv.weight"))]
     usual = MIXES[mix]
+    # Beside eight large experts, as in Mixtral, attention is too small a part of the file to save on.
+    few_experts = any(shape[0] == 8 for name, shape in shapes.items() if name.endswith(".ffn_gate_inp.weight"))
 
     def wanted(name: str) -> Type:
-        if name == head:  # an error in this matrix goes straight into the logits
-            return Type.Q6_K if usual in _FALLBACKS else Type.Q8_0 if usual == Type.Q4_0 else usual
+        if usual in (Type.F16, Type.BF16):
+            return usual
+        if name in (head, "per_layer_token_embd.weight"):  # an error in the first goes straight into the logits
+            return Type.Q6_K if usual in _FALLBACKS else Type.Q8_0
         match name.split("."):
+            case ["blk", _, "attn_k" | "attn_v" | "attn_qkv", _] if few_experts:
+                return Type.Q8_0
             case ["blk", layer, "attn_v" | "attn_qkv", _]:
                 queries = shapes.get(f"blk.{layer}.attn_q.weight", shapes[name])
-                return _values(mix, int(layer), layers, queries[0] // shapes[name][0])
-            case ["blk", layer, "ffn_down", _]:
+                return _values(mix, values.index(name), len(values), queries[0] // shapes[name][0])
+            case ["blk", layer, "ffn_down" | "ffn_down_exps" | "ffn_down_shexp", _]:
                 return _down(mix, int(layer), layers)
+            case ["blk", _, "attn_output", _] if few_experts:
+                return Type.Q5_K if mix in ("q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m") else usual
             case ["blk", _, "attn_output", _]:
                 return {"q2_k": Type.Q3_K, "q3_k_m": Type.Q4_K, "q3_k_l": Type.Q5_K}.get(mix, usual)
         return usual
 
     def choose(name: str, shape: tuple[int, ...]) -> Type:
-        if len(shape) == 1 or name == "position_embd.weight":
-            return Type.F32  # norms, biases and positions are small and sensitive
-        type = wanted(name)
+        if len(shape) == 1 or _EXACT.search(name):
+            return Type.F32
+        type = Type.F16 if _NEVER_QUANTIZED.search(name) and usual != Type.BF16 else wanted(name)
         while shape[-1] % GGML_QUANT_SIZES[type][0]:  # a row must be a whole number of blocks
             type = _FALLBACKS.get(type, Type.F16)
         return type

@@ -1,24 +1,15 @@
 """GPT-2: learned positions, LayerNorm, a bias on everything, and matrices stored as [input, output]."""
 
-import numpy as np
 from gguf import GGUFWriter
 
-from vkinfer.errors import VkinferError
 from vkinfer.files.checkpoint.reader import Checkpoint, Weight
-
-# GGUF has no keys for these settings, so they must mean what the first value, their default, means.
-_FIXED = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-}
 
 
 def describe(checkpoint: Checkpoint, writer: GGUFWriter) -> dict[str, Weight]:
     config = checkpoint.config
-    for key, allowed in _FIXED.items():
-        if config.get(key, allowed[0]) not in allowed:
-            raise VkinferError(f"{checkpoint.name} is a GPT-2 with {key} = {config[key]}, so it cannot be converted.")
+    checkpoint.expect("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+    checkpoint.expect("scale_attn_weights", True)
+    checkpoint.expect("scale_attn_by_inverse_layer_idx", False)
     width, layers, context, vocabulary = (config[key] for key in ("n_embd", "n_layer", "n_positions", "vocab_size"))
     ffn_width = config.get("n_inner") or 4 * width
 
@@ -36,7 +27,8 @@ def describe(checkpoint: Checkpoint, writer: GGUFWriter) -> dict[str, Weight]:
     }
 
     def add(name: str, source: str, *shape: int) -> None:
-        weights[f"{name}.weight"] = _transposed(checkpoint.weight(f"{prefix}{source}.weight", *shape))
+        weight = checkpoint.weight(f"{prefix}{source}.weight", *shape)
+        weights[f"{name}.weight"] = weight.transposed() if len(shape) > 1 else weight
         weights[f"{name}.bias"] = checkpoint.weight(f"{prefix}{source}.bias", shape[-1])
 
     for layer in range(layers):
@@ -48,7 +40,3 @@ def describe(checkpoint: Checkpoint, writer: GGUFWriter) -> dict[str, Weight]:
         add(f"blk.{layer}.ffn_down", f"h.{layer}.mlp.c_proj", ffn_width, width)
     add("output_norm", "ln_f", width)
     return weights | checkpoint.output_matrix(weights["token_embd.weight"], config.get("tie_word_embeddings", True))
-
-
-def _transposed(weight: Weight) -> Weight:
-    return Weight(weight.shape[::-1], lambda: np.ascontiguousarray(weight.read().T))

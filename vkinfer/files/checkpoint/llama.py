@@ -1,13 +1,15 @@
-"""The Llama family (Llama 2 and 3.x, Mistral, SmolLM2) as GGUF's `llama` architecture."""
+"""The families that have Llama's layers: Llama 2 and 3.x, Mistral and its successors, SmolLM2 and SmolLM3."""
 
 from gguf import GGUFWriter
 
 from vkinfer.errors import VkinferError
-from vkinfer.files.checkpoint.decoder import Mlp, describe_decoder, describe_window, head_size_of, separate_mlp
-from vkinfer.files.checkpoint.reader import Checkpoint, Weight
+from vkinfer.files.checkpoint.decoder import add_keys, decoder, head_size_of, llama_layer, size_keys, window_keys
+from vkinfer.files.checkpoint.module import Module, Weights
+from vkinfer.files.checkpoint.reader import Checkpoint, Json
+from vkinfer.files.checkpoint.rope import describe_rope, rope_settings
 
 
-def describe_llama(checkpoint: Checkpoint, writer: GGUFWriter) -> dict[str, Weight]:
+def describe_llama(checkpoint: Checkpoint, writer: GGUFWriter) -> Weights:
     """Gives `writer` the hyperparameters, and returns the weights under their GGUF names."""
     config = checkpoint.config
     if config.get("sliding_window") and config["sliding_window"] < config["max_position_embeddings"]:
@@ -15,26 +17,44 @@ def describe_llama(checkpoint: Checkpoint, writer: GGUFWriter) -> dict[str, Weig
             f"{checkpoint.name} has a sliding_window, which a Llama has no use for. "
             'In config.json, set it to null, or set model_type to "mistral" if the model was trained with it.'
         )
-    describe_window(checkpoint, writer, None)
-    return describe_layers(checkpoint, writer)
+    return _describe(checkpoint, writer, rope_settings(config), window_keys(checkpoint, None))
 
 
-def describe_mistral(checkpoint: Checkpoint, writer: GGUFWriter) -> dict[str, Weight]:
-    describe_window(checkpoint, writer, checkpoint.config.get("sliding_window", 4096))  # transformers' default
-    return describe_layers(checkpoint, writer)
+def describe_mistral(checkpoint: Checkpoint, writer: GGUFWriter) -> Weights:
+    window = checkpoint.config.get("sliding_window", 4096)  # transformers' default
+    return _describe(checkpoint, writer, rope_settings(checkpoint.config), window_keys(checkpoint, window))
 
 
-def describe_layers(checkpoint: Checkpoint, writer: GGUFWriter, mlp: Mlp = separate_mlp) -> dict[str, Weight]:
-    """Llama's layers, which Granite has too."""
+def describe_mistral3(checkpoint: Checkpoint, writer: GGUFWriter) -> Weights:
+    """Mistral Small 3.1 has a plain Mistral inside. Ministral 3 adds YaRN, and queries that grow with the position."""
     config = checkpoint.config
-    biased = ("attn_q", "attn_k", "attn_v", "attn_output") if config.get("attention_bias") else ()
-    return {
-        name: _pair_neighbours(weight, head_size_of(config)) if ".attn_q." in name or ".attn_k." in name else weight
-        for name, weight in describe_decoder(checkpoint, writer, biased, mlp=mlp).items()
-    }
+    inner = config.get("text_config", config).get("model_type", "mistral")
+    if inner == "mistral":
+        return describe_mistral(checkpoint, writer)
+    if inner != "ministral3":
+        raise VkinferError(f"{checkpoint.name} has a {inner!r} model inside, which cannot be converted.")
+    rope, keys = rope_settings(config, base=None), window_keys(checkpoint, config.get("sliding_window"))
+    if rope.get("rope_type") == "yarn":
+        keys["attention.temperature_scale"] = float(rope.pop("llama_4_scaling_beta"))
+        if rope.get("mscale") and rope.get("mscale_all_dim"):
+            keys["rope.scaling.yarn_log_multiplier"] = float(rope.pop("mscale_all_dim"))
+    return _describe(checkpoint, writer, rope, keys, tied="text_config" in config)
 
 
-def _pair_neighbours(weight: Weight, head_size: int) -> Weight:
-    """transformers rotates element i of a head with element i + head_size / 2; GGUF's `llama` rotates neighbours."""
-    halves = (-1, 2, head_size // 2, *weight.shape[1:])  # [head, half, pair, column]
-    return Weight(weight.shape, lambda: weight.read().reshape(halves).swapaxes(1, 2).reshape(weight.shape))
+def describe_smollm3(checkpoint: Checkpoint, writer: GGUFWriter) -> Weights:
+    """A GGUF of this family has no RoPE in every fourth layer, and cannot say otherwise."""
+    config = checkpoint.config
+    if config.get("no_rope_layers") is None:
+        checkpoint.expect("no_rope_layer_interval", 4)
+    elif any(has_rope != (index % 4 < 3) for index, has_rope in enumerate(config["no_rope_layers"])):
+        checkpoint.refuse("no_rope_layers")
+    checkpoint.expect("use_sliding_window", False)
+    keys = window_keys(checkpoint, config.get("sliding_window"), config["num_hidden_layers"])
+    return _describe(checkpoint, writer, rope_settings(config, base=2e6), keys, tied=True)
+
+
+def _describe(checkpoint: Checkpoint, writer: GGUFWriter, rope: Json, keys: Json, tied: bool = False) -> Weights:
+    config = checkpoint.config
+    add_keys(writer, size_keys(config) | keys)
+    weights = describe_rope(config, rope, head_size_of(config), writer)
+    return weights | decoder(Module(checkpoint, "model"), llama_layer, tied=tied)

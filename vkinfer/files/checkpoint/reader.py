@@ -1,12 +1,14 @@
 """A safetensors checkpoint: its JSON files, and its tensors, read one at a time."""
 
 import json
+import math
 import re
-from collections.abc import Callable, Collection
+import reprlib
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from gguf import GGMLQuantizationType, dequantize
@@ -20,6 +22,11 @@ Floats = NDArray[np.float32]
 
 # Old versions of transformers saved RoPE's frequencies and GPT-2's causal mask. Today's computes them when it loads.
 _BUFFER = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+# The constants of Qwen4's n-gram hash are the only tensors that hold integers.
+_INTEGERS = re.compile(r"\.ple_embedding\.(layer_multipliers|ngram_heads_offsets|ngram_heads_vocab_sizes)$")
+# In a model that also takes pictures: the encoder, and the ways of saying that a tensor is the language model's.
+_ENCODER = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.|^model\.(?=mtp\.)")
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,31 @@ class Weight:
 
     shape: tuple[int, ...]
     read: Callable[[], Floats]
+    pieces: Sequence["Weight"] = ()
+    """Runs of its rows that can be read one at a time, if it was joined from several tensors."""
+
+    def map(self, function: Callable[[Floats], Floats]) -> "Weight":
+        return Weight(self.shape, lambda: function(self.read()))
+
+    def reshaped(self, *shape: int) -> "Weight":
+        if math.prod(shape) != math.prod(self.shape):
+            raise ValueError(f"a tensor of the shape {self.shape} cannot be divided into {shape}")
+        return Weight(shape, lambda: self.read().reshape(shape))
+
+    def transposed(self) -> "Weight":
+        """With the rows and columns of each matrix swapped."""
+        return Weight((*self.shape[:-2], *self.shape[:-3:-1]), lambda: self.read().swapaxes(-1, -2).copy())
+
+    def take(self, indices: Sequence[int] | NDArray[np.intp], axis: int = 0) -> "Weight":
+        shape = list(self.shape)
+        shape[axis] = len(indices)
+        return Weight(tuple(shape), lambda: self.read().take(indices, axis))
+
+
+def joined(pieces: Sequence[Weight]) -> Weight:
+    """One tensor with the rows of each piece in turn."""
+    shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
+    return Weight(shape, lambda: np.concatenate([piece.read() for piece in pieces]), pieces)
 
 
 @dataclass(frozen=True)
@@ -61,8 +93,29 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Json:
+        """If the model also takes pictures, the settings of its language model are brought to the top."""
         self.require("config.json")
-        return self.json("config.json")
+        outer = self.json("config.json")
+        if not isinstance(inner := outer.get("text_config"), dict):
+            return outer
+        tied = {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {}
+        return outer | inner | tied | {"model_type": outer.get("model_type")}
+
+    def expect(self, key: str, *allowed: object) -> None:
+        """Refuses other values of a setting that GGUF has no key for. If it is absent, it is taken to be allowed."""
+        if key in self.config and self.config[key] not in allowed:
+            self.refuse(key)
+
+    def refuse(self, key: str) -> NoReturn:
+        value = self.config.get(key)
+        raise VkinferError(
+            f"{self.name} has {key} = {value if isinstance(value, str) else reprlib.repr(value)}, "
+            "which a GGUF of its family cannot describe, so it cannot be converted."
+        )
+
+    def leave_out(self, prefix: str) -> None:
+        """Lets the tensors of a part that the model runs without go unused."""
+        self._used.update(name for name in self.weights if name.startswith(prefix))
 
     def weight(self, name: str, *shape: int) -> Weight:
         """The named tensor, which must have the shape that the configuration implies."""
@@ -108,7 +161,9 @@ class Checkpoint:
             if twice := shard.keys() & weights.keys():
                 raise VkinferError(f"{self.name} has {min(twice)} in two shards. Check that they come from one model.")
             weights |= shard
-        return weights
+        if "text_config" not in self.config and not str(self.config.get("model_type")).endswith("_text"):
+            return weights
+        return {_WRAPPER.sub("", name): weight for name, weight in weights.items() if not _ENCODER.match(name)}
 
 
 def _infinity(constant: str) -> float:
@@ -133,12 +188,14 @@ def _list_weights(path: Path) -> dict[str, Weight]:
 
 def _read(path: Path, start: int, name: str, header: Json) -> Floats:
     entry = header[name]
-    if entry["dtype"] not in ("F32", "F16", "BF16"):
+    if entry["dtype"] not in (("I64",) if _INTEGERS.search(name) else ("F32", "F16", "BF16")):
         raise VkinferError(f"{path} has {entry['dtype']} weights. Convert the model's f32, f16 or bf16 checkpoint.")
     begin, end = entry["data_offsets"]
     data = np.fromfile(path, np.uint8, end - begin, offset=start + begin)
     if data.size < end - begin:
         raise VkinferError(f"{path} was cut short while it was being read. Convert it again once it is whole.")
+    if entry["dtype"] == "I64":
+        return data.view("<i8")
     values = dequantize(data.reshape(*entry["shape"][:-1], -1), GGMLQuantizationType[entry["dtype"]])
     if not np.isfinite(values).all():
         raise VkinferError(f"{name} in {path} holds NaN or infinity. Use an earlier checkpoint, or download it again.")
