@@ -31,18 +31,19 @@ ACTIVATION_NAMES = {
 def feed_forward(
     source: Source,
     block: str,
-    norm: str = "ffn_norm",
+    norm: str | Norm | None = "ffn_norm",
     activation: Activation = Activation.SILU,
     gating: Gating = SOFTMAX,
     gated: bool = True,
 ) -> Block:
     """A layer's MLP or mixture, whichever the file has.
 
+    `norm` is the name of the layer's RMSNorm, or a norm that has been read, or None if the input is normalized already.
     `gating` says whether scores go through a sigmoid, and whether weights are normalized, where the file doesn't.
     `gated` says whether the MLPs have a gate matrix.
     """
     source.expect("hidden_activation", *ACTIVATION_NAMES[activation])
-    input_norm = source.norm(f"{block}.{norm}")
+    input_norm = source.norm(f"{block}.{norm}") if isinstance(norm, str) else norm
     if has_experts(source, block):
         return Mixture(read_mixture(source, block, gating, gated), input_norm, input_norm, activation)
     return Mlp(read_mlp(source, block, gated), input_norm, activation)
