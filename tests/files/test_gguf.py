@@ -280,3 +280,17 @@ def test_a_load_ends_in_an_error_if_a_shard_changed_meanwhile(tmp_path, shard, c
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(VkinferError, match=f"{path.name} changed while it was loading"):
         file.release()
+
+
+def test_a_file_in_use_may_be_replaced_but_not_written_to(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf")
+    replaced = read_gguf(path)
+    replaced.expect_random_reads(replaced.tensors["half"].data)
+    write_gguf(tmp_path / "new.gguf").replace(path)
+    replaced.require_intact()
+
+    written = read_gguf(path)
+    with path.open("ab") as file:
+        file.write(b"more")
+    with pytest.raises(VkinferError, match="changed while it was in use"):
+        written.require_intact()

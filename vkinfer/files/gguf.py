@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -15,10 +15,12 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from vkinfer.errors import VkinferError
+from vkinfer.files.hadamard import Hadamard, read_rotations
 from vkinfer.files.header import Header, TensorEntry, damaged, parse_header, truncated
 from vkinfer.files.metadata import Metadata
 from vkinfer.files.shards import shard_names
 from vkinfer.files.signature import SIGNATURE_BYTES, require_gguf
+from vkinfer.files.tensor_types import dequantize
 
 __all__ = ["GgufFile", "Metadata", "Tensor", "join_shards", "outline", "read_gguf", "require_language_model"]
 
@@ -31,6 +33,13 @@ class Tensor:
     shape: tuple[int, ...]  # NumPy's order: the last is the row length, a whole number of the type's blocks
     type: GGMLQuantizationType
     data: NDArray[np.uint8]  # flat and read-only; exactly as long as the shape and the type say
+    rotation: Hadamard | None = None  # of its rows; only `GgufFile.rotated_tensors` says
+
+    def floats(self) -> NDArray[np.float32]:
+        """Its values, decoded on the host."""
+        if self.rotation:
+            raise VkinferError(f"This model can't be run: vkinfer cannot use {self.name!r} with a Hadamard rotation.")
+        return dequantize(self.data, self.type).reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -58,17 +67,45 @@ class GgufFile:
                     continue
             raise _changed(mapping.path)
 
+    def require_intact(self) -> None:
+        """The same for a model that goes on reading its file. Deleting or replacing a shard leaves its mapping good."""
+        for mapping in self._mappings:
+            with suppress(OSError):
+                inode, *contents, _ = _stamp(mapping.path.stat())
+                if inode == mapping.stamp[0] and contents != list(mapping.stamp[1:3]):
+                    raise VkinferError(f"{mapping.path} changed while it was in use. Load it again once it is whole.")
+
+    def rotated_tensors(self) -> dict[str, Tensor]:
+        """The tensors, each with the rotation that the metadata gives it."""
+        rotations = read_rotations(self.metadata, {name: tensor.shape[-1] for name, tensor in self.tensors.items()})
+        return self.tensors | {name: replace(self.tensors[name], rotation=each) for name, each in rotations.items()}
+
+    def expect_random_reads(self, data: NDArray[np.uint8]) -> None:
+        """Tells the system not to read ahead in a tensor of which only a row here and there is wanted."""
+        if (found := self._find(data)) and sys.platform != "win32":
+            mapping, offset = found
+            before = offset % mmap.PAGESIZE
+            mapping.content.madvise(mmap.MADV_RANDOM, offset - before, before + data.size)
+
     def read_into(self, target: NDArray[np.uint8], data: NDArray[np.uint8]) -> None:
         """Copies a piece of a tensor's data. It reads the file, as touching a mapping that was cut short is fatal."""
+        if not (found := self._find(data)):
+            target[:] = data  # it was rearranged in memory
+            return
+        mapping, offset = found
+        with suppress(FileNotFoundError), mapping.path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(target.data) == data.size:
+                return
+        raise _changed(mapping.path)
+
+    def _find(self, data: NDArray[np.uint8]) -> tuple[_Mapping, int] | None:
+        """The shard that holds some data, and where."""
         for mapping in self._mappings:
             offset = data.ctypes.data - np.frombuffer(mapping.content, np.uint8).ctypes.data
             if 0 <= offset < len(mapping.content):
-                with suppress(FileNotFoundError), mapping.path.open("rb") as file:
-                    file.seek(offset)
-                    if file.readinto(target.data) == data.size:
-                        return
-                raise _changed(mapping.path)
-        target[:] = data  # it was rearranged in memory
+                return mapping, offset
+        return None
 
     def release(self) -> None:
         """Ends a load: checks that the files didn't change, and drops their pages from this process's resident memory.

@@ -4,6 +4,7 @@ from vkinfer.gpu.commands import Dispatch, Out
 from vkinfer.gpu.kernel import kernel
 from vkinfer.ops.arithmetic import divide_up
 from vkinfer.ops.formats import GROUP
+from vkinfer.ops.rotate import rotate_back
 from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.weights import Matrix
 
@@ -13,7 +14,10 @@ def embed(step: Step, table: Matrix, scale: float = 1, name: str = "residual", n
 
     With `note`, each token's id is also written to its page, for the sampler's penalties.
     """
-    return _look_up(step, table, step.rows(name, step.shape.rows, table.columns), scale, NOTES=note, POSITIONS=False)
+    rows = _look_up(step, table, step.rows(name, step.shape.rows, table.columns), scale, NOTES=note, POSITIONS=False)
+    if rotation := table.parts[0].rotation:
+        rotate_back(step, rows, rotation)
+    return rows
 
 
 def add_positions(step: Step, table: Matrix, rows: Rows) -> None:

@@ -1,10 +1,14 @@
 """A linear layer, with the norm before it and an epilogue after it."""
 
+from dataclasses import replace
+from itertools import groupby
+
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.few_rows import few_rows, has_few_results
 from vkinfer.ops.matmul import matmul
 from vkinfer.ops.matvec import Selection, matvec
 from vkinfer.ops.norm import Norm, normalize
+from vkinfer.ops.rotate import rotated
 from vkinfer.ops.staging import Input
 from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.weights import Matrix
@@ -16,7 +20,13 @@ def linear(step: Step, name: str, x: Rows, matrix: Matrix, epilogue: Epilogue, n
         normalized = step.rows("normalized", x.count, x.columns)
         normalize(step, x, norm, normalized)
         x, norm = normalized, None
-    input, epilogue = Input(name, x, norm), epilogue.after("Biased", matrix.bias).after("Scaled", matrix.scales)
+    epilogue = epilogue.after("Biased", matrix.bias).after("Scaled", matrix.scales)
+    for rotation, parts in groupby(matrix.parts, key=lambda part: part.rotation):
+        _multiply(step, Input(name, *rotated(step, x, norm, rotation)), replace(matrix, parts=(*parts,)), epilogue)
+
+
+def _multiply(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> None:
+    name, x = input.layer, input.rows
     if x.count == 1:
         parts = [Selection(p.format, p.rows, p.buffer.size, "Dense", (p.buffer, p.first)) for p in matrix.parts]
         dispatches = matvec(step, input, parts, epilogue)

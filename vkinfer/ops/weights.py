@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import Tensor
+from vkinfer.files.hadamard import Hadamard
 from vkinfer.gpu.commands import Dispatch, Out
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.kernel import Kernel, kernel
@@ -44,13 +45,22 @@ Allocate = Callable[[int, Use], Buffer]
 
 
 @dataclass(frozen=True)
+class Rotation:
+    """The basis in which some rows are stored, into which their input has to be taken."""
+
+    hadamard: Hadamard
+    signs: Vector
+
+
+@dataclass(frozen=True)
 class Part:
-    """Consecutive rows in one format and one buffer."""
+    """Consecutive rows in one format, one basis and one buffer."""
 
     format: Format
     first: int
     rows: int
     buffer: Buffer
+    rotation: Rotation | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,7 @@ class Experts:
     biases: Vector | None = None
     scales: Vector | None = None
     """For each expert, the scale of its even rows and that of its odd ones."""
+    rotation: Rotation | None = None
 
     @property
     def parameters(self) -> str:
@@ -124,11 +135,12 @@ class WeightLoader:
         self._placements: list[_Placement] = []
         self._arrays: list[tuple[NDArray[Any], Buffer]] = []
         self._codebooks: dict[Format, Buffer] = {}
+        self._rotations: dict[Hadamard, Rotation] = {}
 
     def stacked(self, *tensors: Tensor, use: Use = Use.MATRIX) -> Matrix:
         """One matrix with the rows of each tensor in turn, so that one dispatch serves them all."""
         parts: list[Part] = []
-        for _, run in groupby(tensors, key=lambda tensor: tensor.type):
+        for _, run in groupby(tensors, key=lambda tensor: (tensor.type, tensor.rotation)):
             first = sum(part.rows for part in parts)
             if first % 2:  # kernels finish rows in pairs
                 raise VkinferError(
@@ -146,9 +158,9 @@ class WeightLoader:
         rows, columns = sum(math.prod(t.shape[:-1]) for run in runs for t in run) // count, runs[0][0].shape[-1]
         parts = self._place(runs, Use.EXPERTS, granule=rows)
         if len(parts) == 1:
-            return Experts(parts[0].format, rows, columns, parts[0].buffer, 0)
+            return Experts(parts[0].format, rows, columns, parts[0].buffer, 0, rotation=parts[0].rotation)
         table = self.array(np.array([part.buffer.address for part in parts], np.uint64).view(np.uint32))
-        return Experts(parts[0].format, rows, columns, table, parts[0].rows // rows)
+        return Experts(parts[0].format, rows, columns, table, parts[0].rows // rows, rotation=parts[0].rotation)
 
     def array(self, values: NDArray[np.float32] | NDArray[np.uint32]) -> Vector:
         """Places a vector on the device, padded with zeros to whole groups."""
@@ -181,6 +193,7 @@ class WeightLoader:
         if format.has_codebook and format not in self._codebooks:
             self._codebooks[format] = self.array(grid_words(format.name))
         row_bytes, codebook = format.row_bytes(columns), self._codebooks.get(format)
+        rotation = self._rotation([tensor for run in runs for tensor in run])
         sources, total = [], 0  # each with the place of its row 0, and the distance between its rows
         for run in runs:
             rows = math.prod(run[0].shape[:-1])
@@ -191,13 +204,24 @@ class WeightLoader:
         for start in range(0, total, most):
             end = min(start + most, total)
             buffer = self.allocate((end - start) * row_bytes, use)
-            parts.append(Part(format, first + start, end - start, buffer))
+            parts.append(Part(format, first + start, end - start, buffer, rotation))
             for source, origin, step in sources:
                 low, high = (max(0, divide_up(edge - origin, step)) for edge in (start, end))
                 if len(inside := source[low:high]):
                     target = buffer.part((origin + low * step - start) * row_bytes)
                     self._placements.append(_Placement(inside, format, columns, target, step, codebook))
         return parts
+
+    def _rotation(self, tensors: Sequence[Tensor]) -> Rotation | None:
+        hadamard = tensors[0].rotation
+        if other := next((tensor for tensor in tensors if tensor.rotation != hadamard), None):
+            raise VkinferError(
+                f"This model can't be run: only one of {tensors[0].name!r} and {other.name!r} has a Hadamard rotation."
+            )
+        if hadamard and hadamard not in self._rotations:
+            signs = self.array(np.frombuffer(hadamard.signs, np.int8).astype(np.float32))
+            self._rotations[hadamard] = Rotation(hadamard, signs)
+        return self._rotations[hadamard] if hadamard else None
 
 
 def format_of(tensor: Tensor) -> Format:
