@@ -8,6 +8,8 @@ import common.words;
 
 extern static const uint COLUMNS;
 extern static const uint SEGMENTS;
+/// Whether all segments have the same weights.
+extern static const bool TILED;
 extern static const float EPSILON;
 /// LayerNorm subtracts the mean, and has a bias.
 extern static const bool LAYER_NORM;
@@ -15,6 +17,8 @@ extern static const bool LAYER_NORM;
 extern static const bool ADD;
 /// Between the rows of gates, whose SiLUs multiply the result; 0 if there are none.
 extern static const uint GATE_STRIDE;
+/// Whether it is their sigmoids instead.
+extern static const bool SIGMOID_GATES;
 
 struct Arguments
 {
@@ -48,8 +52,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     {
         let column = min(i * THREADS + thread, COLUMNS - 1);
         values[i] = arguments.input[first + column];
-        let gate = GATE_STRIDE > 0 ? silu(arguments.gates[workgroup.y * GATE_STRIDE + workgroup.x * COLUMNS + column]) : 1;
-        weights[i] = arguments.weights[column] * gate;
+        let gate = GATE_STRIDE > 0 ? arguments.gates[workgroup.y * GATE_STRIDE + workgroup.x * COLUMNS + column] : 0;
+        weights[i] = arguments.weights[(TILED ? 0 : workgroup.x * COLUMNS) + column];
+        weights[i] *= GATE_STRIDE == 0 ? 1 : SIGMOID_GATES ? sigmoid(gate) : silu(gate);
         terms[i] = (LAYER_NORM ? arguments.bias[column] : 0) + (ADD ? arguments.output[first + column] : 0);
         sum += i * THREADS + thread < COLUMNS ? values[i] : 0;
     }

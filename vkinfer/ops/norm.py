@@ -26,11 +26,14 @@ def normalize(
     add: bool = False,
     scale: float = 1,
     segments: int = 1,
+    tiled: bool = True,
     gates: Rows | None = None,
+    sigmoid_gates: bool = False,
 ) -> None:
     """y = norm(x) * scale, or with `add`, (y + norm(x)) * scale. Each of a row's `segments` has its own norm.
 
-    With `gates`, their SiLUs multiply norm(x) first.
+    The weights are `tiled` over the segments, or else as long as the row. With `gates`, their SiLUs multiply norm(x)
+    first, or their sigmoids.
     """
     columns, capabilities = x.columns // segments, step.workspace.capabilities
     threads = min(max(power_of_two_from(columns) // 8, 32, capabilities.subgroup_size), capabilities.max_threads)
@@ -39,10 +42,12 @@ def normalize(
         THREADS=threads,
         COLUMNS=columns,
         SEGMENTS=segments,
+        TILED=tiled,
         EPSILON=norm.epsilon,
         LAYER_NORM=norm.bias is not None,
         ADD=add,
         GATE_STRIDE=gates.stride if gates else 0,
+        SIGMOID_GATES=sigmoid_gates,
     )
     inputs = (x.buffer, norm.weights, norm.bias or norm.weights, (gates or x).buffer)
     arguments = (step.batch, *inputs, Out(y.buffer), float(scale))
