@@ -31,9 +31,9 @@ def _input(block: int, heads: tuple[int, int], harness: Harness) -> Expectation:
     x, gains, signs = rng.normal(1, 2, (count, columns)), rng.uniform(0.5, 1.5, columns), _signs(columns)
     step, rotation = (
         harness.step(count, count),
-        Rotation(Hadamard(block, signs.tobytes(), heads), harness.put(signs * 1.0)),
+        Rotation(Hadamard(block, signs.tobytes(), heads), harness.put(signs, np.float32)),
     )
-    y, _ = rotated(step, harness.rows(x, count), Norm(harness.put(gains), EPSILON), rotation)
+    y, _ = rotated(step, harness.rows(x, count), Norm(harness.put(gains, np.float32), EPSILON), rotation)
     regrouped = (rms_norm(x) * gains).reshape(count, heads[1], heads[0], -1).swapaxes(1, 2).reshape(x.shape)
     return Expectation(step.stages, reader(y, count), _transform(regrouped * signs, block))
 
