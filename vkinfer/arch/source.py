@@ -4,11 +4,11 @@ import reprlib
 from dataclasses import dataclass, replace
 
 import numpy as np
-from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import GgufFile, Tensor
+from vkinfer.files.hadamard import rotation_keys
 from vkinfer.files.metadata import Value
 from vkinfer.ops.formats import KvFormat
 from vkinfer.ops.kv_cache import CacheLayout
@@ -41,8 +41,8 @@ class Source:
     def __init__(self, file: GgufFile, loader: WeightLoader, kv_format: KvFormat, with_heads: bool = False) -> None:
         self.loader, self.layout = loader, CacheLayout(kv_format)
         self.architecture = file.metadata.string("general.architecture")
-        self._metadata, self._tensors = file.metadata, dict(file.tensors)
-        self.read_keys: set[str] = set()
+        self._metadata, self._tensors = file.metadata, file.rotated_tensors()
+        self.read_keys = rotation_keys(file.metadata)
         self.read_tensors: set[str] = set()
         """The keys and the tensors that have been read, by their names in the file."""
 
@@ -156,8 +156,7 @@ class Source:
         return self.loader.stacked(self.tensor(f"{layer}.weight", rows, columns), use=use)
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
-        tensor = self.tensor(name, *shape)
-        return np.asarray(dequantize(tensor.data, tensor.type), np.float32).reshape(shape)
+        return self.tensor(name, *shape).floats()
 
     def biases(self, layer: str, *shape: int) -> NDArray[np.float32]:
         """Reads a layer's biases, which are zeros if it has none."""
