@@ -1,7 +1,8 @@
 // What the attention kernels have in common: their arguments, which keys a query sees, and where those are.
 //
 // The KV cache is paged (https://arxiv.org/abs/2309.06180). A layer's part of a page is [keys, values][KV head][PAGE]
-// rows. Kernels go through the keys in aligned tiles, so that a tile costs one lookup in the page table.
+// rows, or in latent attention just the keys. Kernels go through the keys in aligned tiles, so that a tile costs one
+// lookup in the page table.
 module attention;
 
 __exported import common.batch;
@@ -13,6 +14,8 @@ __exported import common.words;
 __exported import formats.kv;
 import common.nonlinear;
 
+/// The size of a value and of a result. Only in latent attention is it less than HEAD: there a key begins with its value.
+public extern static const uint VALUE_HEAD;
 /// A query sees this many places, ending with its own; 0 for all.
 public extern static const uint WINDOW;
 /// Whether it sees none after its own. Otherwise it sees to the end of its chunk.
@@ -28,6 +31,7 @@ public extern static const uint SPLITS;
 
 /// Query heads that share a KV head, in grouped-query attention (GQA).
 public static const uint SHARING = HEADS / KV_HEADS;
+public static const bool LATENT = VALUE_HEAD < HEAD;
 
 /// SOFTCAP * tanh(scores / SOFTCAP). It comes before the mask, which it would undo.
 public float4 capped(float4 scores)
@@ -88,7 +92,7 @@ public struct Attention<Kv : IKvFormat>
     /// [row][head][DIMS], from `attention_prepare`: floats, or halves at the start of the same places, or as in
     /// `groupedQuery`.
     public float* queries;
-    /// [row][head][HEAD], a row padded to a multiple of 32.
+    /// [row][head][VALUE_HEAD]. A row is padded to a multiple of 32, or in latent attention each head is.
     public float* output;
     /// [split][head][DIMS sums, then the largest score and the weight, padded to four]
     public float* partials;
@@ -129,7 +133,7 @@ public struct Attention<Kv : IKvFormat>
     /// Where a key or a value is, in the page that has this place.
     public uint* cached(uint* page, Cached which, uint kvHead, uint place)
     {
-        return page + (tables.offset + ((uint(which) * KV_HEADS + kvHead) * PAGE + place % PAGE) * Kv.rowWords(DIMS));
+        return page + (tables.offset + (((LATENT ? 0 : uint(which)) * KV_HEADS + kvHead) * PAGE + place % PAGE) * Kv.rowWords(DIMS));
     }
 
     /// Makes a row's key and value as the cache holds them, and stores them if this thread is `active`.
@@ -152,11 +156,12 @@ public struct Attention<Kv : IKvFormat>
 
     public void write(Query query, uint dim, float2 pair)
     {
-        if (!query.exists || dim >= HEAD)
+        if (!query.exists || dim >= VALUE_HEAD)
             return;
         let gates = GATED ? projections.gates(query.row, query.head, dim) : 0;
         let gated = GATED ? pair * float2(sigmoid(gates.x), sigmoid(gates.y)) : pair;
-        store2(output + query.row * roundUp(HEADS * HEAD, 32) + query.head * HEAD + dim, gated);
+        let pitch = LATENT ? roundUp(VALUE_HEAD, 32) : HEAD;
+        store2(output + query.row * roundUp(HEADS * pitch, 32) + query.head * pitch + dim, gated);
     }
 
     public void write(Query query, uint quad, Partial whole)
@@ -166,7 +171,16 @@ public struct Attention<Kv : IKvFormat>
         write(query, 4 * quad + 2, result.zw);
     }
 
-    public void storePartial(Query query, uint split, uint quad, Partial part)
+    /// Writes a split's result: for good if it is the row's only one, and otherwise for `attention_merge`.
+    public void finish(Query query, Split split, uint quad, Partial part)
+    {
+        if (split.count == 1)
+            write(query, quad, part);
+        else
+            storePartial(query, split.first + split.index, quad, part);
+    }
+
+    void storePartial(Query query, uint split, uint quad, Partial part)
     {
         if (!query.exists)
             return;

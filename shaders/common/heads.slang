@@ -69,7 +69,9 @@ Octet loadOctet(float* head, uint octet, bool paired)
     return { float4(gathered[0], gathered[1], gathered[2], gathered[3]), float4(gathered[4], gathered[5], gathered[6], gathered[7]) };
 }
 
-float2 turned(float2 pair, float angle) { return cos(angle) * pair + sin(angle) * float2(-pair.y, pair.x); }
+/// The angles of RoPE's pairs at a position, from their `Projections.frequencies`.
+public float4 angles(uint4 frequencies, uint position) { return int4(position * frequencies) * (float.getPi() / 2147483648.0); }
+public float2 turned(float2 pair, float angle) { return cos(angle) * pair + sin(angle) * float2(-pair.y, pair.x); }
 
 /// A thread's share of one head.
 public struct Head
@@ -155,11 +157,11 @@ public struct Projections
             if (i * LANES * 8 >= ROTARY)
                 continue;
             let octet = octetOf(i, thread);
-            let angles = int4(steps * load4(table + 4 * octet)) * (float.getPi() / 2147483648.0);
+            let by = angles(load4(table + 4 * octet), steps);
             let gains = select(8 * octet + uint4(0, 2, 4, 6) < ROTARY, float4(ROTARY_GAIN), float4(1));
             let x = result.pieces[i];
-            result.pieces[i].low = float4(turned(x.low.xy, angles.x), turned(x.low.zw, angles.y)) * gains.xxyy;
-            result.pieces[i].high = float4(turned(x.high.xy, angles.z), turned(x.high.zw, angles.w)) * gains.zzww;
+            result.pieces[i].low = float4(turned(x.low.xy, by.x), turned(x.low.zw, by.y)) * gains.xxyy;
+            result.pieces[i].high = float4(turned(x.high.xy, by.z), turned(x.high.zw, by.w)) * gains.zzww;
         }
         return result;
     }

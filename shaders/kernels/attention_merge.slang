@@ -1,9 +1,11 @@
-// Merges the splits of `attention_scalar`. A workgroup has 4 * TEAM dimensions of one query: TEAM threads side by side
-// load a split, and each such team loads a few of them.
+// Merges the splits of `attention_scalar` or `attention_latent`. A workgroup has 4 * TEAM dimensions of one query: TEAM
+// threads side by side load a split, and each such team loads a few of them.
 import common.attention;
 
 extern struct Kv : IKvFormat;
 extern static const uint TEAM;
+/// Whether the batch is just one row.
+extern static const bool LONE;
 
 [vk::push_constant] Attention<Kv> arguments;
 
@@ -20,7 +22,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let quad = workgroup.x * TEAM + thread % TEAM;
     let head = workgroup.y;
     let split = arguments.split(workgroup.z, 0);
-    if (split.count == 0)
+    if (SPLITS == 0 ? split.count == 0 : !LONE && split.row >= arguments.batch.count)
         return;
 
     var mine = Partial.empty();

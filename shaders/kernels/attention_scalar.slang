@@ -43,7 +43,7 @@ extern static const bool LONE;
 static const bool APPENDS = DECODE && KEYS_AT > 0;
 static const uint TILE = SETS * QUERIES;
 static const uint STREAMS = THREADS / (LANES * SETS);
-static const uint QUADS = DIMS / 4;
+static const uint QUADS = (LATENT ? VALUE_HEAD : DIMS) / 4;
 /// Keys that the streams take in one turn.
 static const uint TURN = 4 * STREAMS;
 
@@ -133,12 +133,13 @@ struct Turn
             {
                 let key = arguments.cached(onlyPage, Cached.Keys, kvHead, first + place.stream) + i % 4 * STREAMS * Kv.rowWords(DIMS);
                 keys[i % 4][i / 4] = Kv.load(key, DIMS, place.octet(i / 4));
-                values[i % 4][i / 4] = Kv.load(key + KV_HEADS * PAGE * Kv.rowWords(DIMS), DIMS, place.octet(i / 4));
+                values[i % 4][i / 4] = LATENT ? keys[i % 4][i / 4] : Kv.load(key + KV_HEADS * PAGE * Kv.rowWords(DIMS), DIMS, place.octet(i / 4));
                 continue;
             }
             let page = TURN <= PAGE ? onlyPage : table.page(inside[i % 4]);
             keys[i % 4][i / 4] = Kv.load(arguments.cached(page, Cached.Keys, kvHead, inside[i % 4]), DIMS, place.octet(i / 4));
-            values[i % 4][i / 4] = Kv.load(arguments.cached(page, Cached.Values, kvHead, inside[i % 4]), DIMS, place.octet(i / 4));
+            let value = arguments.cached(page, Cached.Values, kvHead, inside[i % 4]);
+            values[i % 4][i / 4] = LATENT ? keys[i % 4][i / 4] : Kv.load(value, DIMS, place.octet(i / 4));
         }
     }
 
@@ -430,14 +431,6 @@ Softmax attend(Query queries[QUERIES], Work work, uint start, uint end, Place pl
     return state;
 }
 
-void finish(Query query, Split split, uint quad, Partial part)
-{
-    if (split.count == 1)
-        arguments.write(query, quad, part);
-    else
-        arguments.storePartial(query, split.first + split.index, quad, part);
-}
-
 [numthreads(THREADS, 1, 1)]
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
@@ -471,12 +464,12 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         [ForceUnroll]
         for (uint i = 0; i < 2 * PIECES; i++)
         {
-            if (place.thread % NEAR >= LANES * SETS || !place.has(i / 2))
+            if (place.thread % NEAR >= LANES * SETS || !place.has(i / 2) || LATENT && 8 * (i / 2 * LANES + place.thread % LANES) >= VALUE_HEAD)
                 continue;
             let quad = 2 * place.octet(i / 2) + i % 2;
             let sums = i % 2 == 0 ? state.sums[slot][i / 2].low : state.sums[slot][i / 2].high;
             if (NEAR == THREADS)
-                finish(queries[slot], work.split, quad, { terms.x, terms.y, sums });
+                arguments.finish(queries[slot], work.split, quad, { terms.x, terms.y, sums });
             else
                 parts[mine + quad] = sums;
         }
@@ -496,6 +489,6 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             let at = (part * TILE + item / QUADS) * (QUADS + 1);
             whole = whole.plus({ parts[at + QUADS].x, parts[at + QUADS].y, parts[at + item % QUADS] });
         }
-        finish(work.query(item / QUADS), work.split, item % QUADS, whole);
+        arguments.finish(work.query(item / QUADS), work.split, item % QUADS, whole);
     }
 }

@@ -11,7 +11,15 @@ from vkinfer.gpu.commands import Dispatch, Out, Stage
 from vkinfer.gpu.kernel import Constant, Kernel, kernel
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import divide_up
-from vkinfer.ops.attention_tiles import Attention, AttentionTile, CoopmatAttentionTile, ScalarTile, head_lanes
+from vkinfer.ops.attention_tiles import (
+    Attention,
+    AttentionTile,
+    CoopmatAttentionTile,
+    FragmentTile,
+    RowTile,
+    ScalarTile,
+    head_lanes,
+)
 from vkinfer.ops.heads import Preparation
 from vkinfer.ops.kv_cache import KvCache
 from vkinfer.ops.step import Rows, Step
@@ -41,28 +49,23 @@ def attend(
 
     However many sequences there are, one dispatch serves all the prompts, and one all the decoding rows.
     """
-    layer, shape = _Layer(step, projections, preparation, cache, scale, sinks, causal, softcap), step.shape
-    prepare, attention, merge = list[Dispatch](), list[Stage](), list[Dispatch]()
-    if shape.prompts:
-        tile = step.tile("attention", Attention(cache.heads, cache.format, shape.rows, False))
-        prepare.append(layer.prepare(not isinstance(tile, ScalarTile), isinstance(tile, CoopmatAttentionTile)))
-        attention.append(layer.prompts(tile))
-    if shape.verifies:
-        prepare.append(layer.prepare())
+    heads, shape = cache.heads, step.shape
+    output = step.rows("attention", projections.count, heads.count * heads.size)
+    layer = Layer(step, projections, preparation, cache, output, scale, sinks, causal, softcap)
+    prompts = step.tile("attention", Attention(heads, cache.format, shape.rows, False)) if shape.prompts else None
+    single_rows = None
     if shape.split_rows:
-        stage, merge = layer.single_rows()
-        attention.append(stage)
-
-    if prepare:
-        step.add("attention prepare", *prepare, bytes=2 * projections.buffer.size)
-    commands = [command for stage in attention for command in stage.commands]
-    step.stages.append(replace(attention[0], commands=commands))
-    if merge:
-        step.add("attention merge", *merge)
-    return layer.output
+        single_rows = step.tile("attention", Attention(heads, cache.format, 1, layer.deep, shape.split_rows))
+    assert isinstance(single_rows, ScalarTile | None)
+    if prompts or shape.verifies:
+        halves = isinstance(prompts, FragmentTile | CoopmatAttentionTile)
+        prepare = layer.prepare(halves, isinstance(prompts, CoopmatAttentionTile))
+        step.add("attention prepare", prepare, bytes=2 * projections.buffer.size)
+    layer.attend(prompts, single_rows, prepared=shape.verifies)
+    return output
 
 
-class _Layer:
+class Layer:
     """One layer's attention in one step. Its kernels all take the `Attention` of `attention.slang`."""
 
     def __init__(
@@ -71,28 +74,31 @@ class _Layer:
         projections: Rows,
         preparation: Preparation,
         cache: KvCache,
+        output: Rows,
         scale: float,
-        sinks: Buffer | None,
-        causal: bool,
-        softcap: float,
+        sinks: Buffer | None = None,
+        causal: bool = True,
+        softcap: float = 0,
     ) -> None:
-        self._step, self._cache, self._heads = step, cache, (heads := cache.heads)
+        self._step, self._cache, self._heads, self._output = step, cache, (heads := cache.heads), output
         self._sharing, self._subgroup = heads.count // heads.kv_count, step.workspace.capabilities.narrow_subgroup_size
-        self.output = step.rows("attention", projections.count, heads.count * heads.size)
-        # A matrix of halves that starts at the last query must end inside the buffer.
-        self._queries = step.scratch("queries", max(projections.count * heads.count, 32) * cache.dims * 4)
-        self._inputs = (*preparation.arguments(projections), sinks or self._queries)
-        self._constants: dict[str, Constant] = {
+        self.deep = step.shape.deep and not 0 < heads.window <= SHALLOW
+        # A tile of halves that starts at the last query must end inside the buffer.
+        self.queries = step.scratch("queries", max(projections.count * heads.count, 64) * cache.dims * 4)
+        self.scale = scale * math.log2(math.e)
+        self._inputs = (*preparation.arguments(projections), sinks or self.queries)
+        self.constants: dict[str, Constant] = {
             **preparation.constants(heads, projections),
             "Kv": cache.format.slang_type,
             "HEADS": heads.count,
             "KV_HEADS": heads.kv_count,
             "HEAD": heads.size,
+            "VALUE_HEAD": heads.value_size,
             "DIMS": cache.dims,
             "WINDOW": heads.window,
             "CAUSAL": causal,
             "SINKS": sinks is not None,
-            "SCALE": scale * math.log2(math.e),
+            "SCALE": self.scale,
             "SOFTCAP": softcap * math.log2(math.e),
             "SPLITS": 1,
         }
@@ -101,38 +107,48 @@ class _Layer:
         threads = self._step.threads(128)
         lanes = min(head_lanes(self._cache.dims), threads)
         modes = {"HALVES": halves, "GROUPED": grouped}
-        variant = kernel("attention_prepare", self._subgroup, **self._constants, THREADS=threads, LANES=lanes, **modes)
+        variant = kernel("attention_prepare", self._subgroup, **self.constants, THREADS=threads, LANES=lanes, **modes)
         workgroups = sum(divide_up(count * lanes, threads) for count in (self._heads.count, self._heads.kv_count))
         return self._dispatch(variant, (workgroups, self._step.shape.rows))
 
-    def prompts(self, tile: AttentionTile) -> Stage:
+    def attend(self, prompts: AttentionTile | None, single_rows: RowTile | None, prepared: bool) -> None:
+        """Adds attention itself to the step, with a tile for each kind of row that the step has.
+
+        Unless single rows have been `prepared`, their kernel makes its own queries, and writes the cache.
+        """
+        stages, merge = [self._prompts(prompts)] if prompts else [], None
+        if single_rows:
+            stage, merge = self._single_rows(single_rows, prepared)
+            stages.append(stage)
+        self._step.stages.append(replace(stages[0], commands=[each for stage in stages for each in stage.commands]))
+        if merge:
+            self._step.add("attention merge", merge)
+
+    def _prompts(self, tile: AttentionTile) -> Stage:
         step, shape = self._step, self._step.shape
-        modes = {"BY_ROW": False, "DECODE": False, "LONE": False} if isinstance(tile, ScalarTile) else {}
+        modes = {"BY_ROW": False, "DECODE": False, "LONE": False} if isinstance(tile, RowTile) else {}
         tiles = divide_up(shape.rows * self._sharing, tile.size) + shape.prompts - 1  # each may end inside a tile
         groups = self._heads.kv_count * tile.parts(self._cache.dims), tiles
-        return self._stage(self._dispatch(tile.kernel(step.workspace, self._constants | modes), groups), shape.rows, 1)
+        return self._stage(self._dispatch(tile.kernel(step.workspace, self.constants | modes), groups), shape.rows, 1)
 
-    def single_rows(self) -> tuple[Stage, list[Dispatch]]:
+    def _single_rows(self, tile: RowTile, prepared: bool) -> tuple[Stage, Dispatch | None]:
         """The attention of the rows that are not a prompt's, and what merges its splits."""
         step, heads, rows = self._step, self._heads, self._step.shape.split_rows
-        deep = step.shape.deep and not 0 < heads.window <= SHALLOW
-        tile = step.tile("attention", Attention(heads, self._cache.format, 1, deep, rows))
-        assert isinstance(tile, ScalarTile)
-        listed = step.layout.splits > 0 and (deep or step.shape.prompts > 0)
-        splits = 1 if rows > 1 else tile.splits
-        entries, merges = (step.layout.splits, step.layout.merges) if listed else (rows, int(splits > 1))
+        splits = tile.splits_of(rows)
+        listed = step.layout.splits > 0 and (step.shape.prompts > 0 or (self.deep and splits == 1))
+        entries, splits = (step.layout.splits, 1) if listed else (rows, splits)
+        merges = step.layout.merges if listed else rows * (splits > 1)
         partials = step.scratch("partial attention", entries * splits * heads.count * (self._cache.dims + 4) * 4)
 
-        constants = self._constants | {"SPLITS": 0 if listed else splits}
-        modes = {"BY_ROW": True, "DECODE": not step.shape.verifies, "LONE": step.shape.rows == 1}
-        groups = heads.kv_count * divide_up(self._sharing, tile.size), entries, 1 if listed else splits
-        variant = tile.kernel(step.workspace, constants | modes)
+        constants = self.constants | {"SPLITS": 0 if listed else splits, "LONE": step.shape.rows == 1}
+        variant = tile.kernel(step.workspace, constants | {"BY_ROW": True, "DECODE": not prepared})
+        groups = heads.kv_count * divide_up(self._sharing, tile.size), entries, splits
         stage = self._stage(self._dispatch(variant, groups, partials), rows, rows)
-        threads = step.threads(128 if listed else 32)  # a lone row has many splits, and a batch many rows
-        team = max(threads // 4, 4) if listed else 4
+        threads = step.threads(128 if rows > 1 else 32)  # a lone row has many splits, and a batch many rows
+        team = max(threads // 4, 4) if rows > 1 else 4
         merge = kernel("attention_merge", self._subgroup, **constants, THREADS=threads, TEAM=team)
-        groups = divide_up(self._cache.dims, 4 * team), heads.count, merges
-        return stage, [self._dispatch(merge, groups, partials, "merges")] if merges else []
+        groups = divide_up(heads.value_size, 4 * team), heads.count, merges
+        return stage, self._dispatch(merge, groups, partials, "merges") if merges else None
 
     def _dispatch(
         self, variant: Kernel, groups: tuple[int, ...], partials: Buffer | None = None, splits: str = "splits"
@@ -141,10 +157,10 @@ class _Layer:
 
         Pages are reached through tables, so barriers can't be derived from them. They follow from `queries`.
         """
-        step, output = self._step, self.output.buffer
+        step, output = self._step, self._output.buffer
         batch = map(step.part, ("batch", "rows", "chunks", splits))
         tables = step.page_tables(self._heads.window > 0, self._cache.offset)
-        written = map(Out, (self._queries, output, partials or output))
+        written = map(Out, (self.queries, output, partials or output))
         return Dispatch(variant, groups, (*batch, *tables, *self._inputs, *written))
 
     def _stage(self, dispatch: Dispatch, rows: int, sequences: int) -> Stage:
@@ -152,4 +168,4 @@ class _Layer:
         keys = self._step.depth + (rows // sequences + 1) // 2
         keys = min(keys, heads.window or keys)
         size = sequences * keys * heads.bytes_per_position(self._cache.format)
-        return Stage("attention", [dispatch], size, 4 * rows * keys * heads.count * heads.size)
+        return Stage("attention", [dispatch], size, 2 * rows * keys * heads.count * (heads.size + heads.value_size))

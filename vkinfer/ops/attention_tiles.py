@@ -15,6 +15,8 @@ from vkinfer.ops.fragments import WARP
 from vkinfer.ops.kv_cache import Heads
 from vkinfer.ops.workspace import Workspace
 
+_MOST_SHALLOW_SPLITS = 32  # each then has one matrix of keys at most
+
 
 @dataclass(frozen=True)
 class ScalarTile:
@@ -41,6 +43,10 @@ class ScalarTile:
 
     def parts(self, dims: int) -> int:
         return 1
+
+    def splits_of(self, rows: int) -> int:
+        """How many workgroups divide the keys of each of so many rows. With 1, a deep batch lists its own splits."""
+        return self.splits if rows == 1 else 1
 
     def fits(self, dims: int, capabilities: Capabilities) -> bool:
         subgroup = self.subgroup_size or capabilities.subgroup_size
@@ -158,8 +164,46 @@ class CoopmatAttentionTile:
         )
 
 
-AttentionTile = ScalarTile | FragmentTile | CoopmatAttentionTile
-AnyTile = TypeVar("AnyTile", bound=AttentionTile)
+@dataclass(frozen=True)
+class LatentTile:
+    """The constants of `attention_latent.slang`."""
+
+    matrix: MatrixShape
+    subgroups: int
+    height: int
+    subgroup_size: int
+    splits: int = 1
+    """How many workgroups divide each row's keys, however many rows there are."""
+
+    @property
+    def size(self) -> int:
+        return self.matrix.m * self.height
+
+    def parts(self, dims: int) -> int:
+        return 1
+
+    def splits_of(self, rows: int) -> int:
+        return self.splits
+
+    def suits(self, dims: int, latent: int, capabilities: Capabilities) -> bool:
+        keys, threads = self.matrix.k, self.subgroups * self.subgroup_size
+        sliced = round_up(latent, self.subgroups * keys)
+        shared = keys * (2 * max(dims, sliced) + 16) + self.size * (4 * self.subgroups * keys + 2 * keys + 60)
+        whole = keys % self.matrix.n == keys % 8 == dims % keys == PAGE % keys == self.matrix.n % 8 == 0
+        has_work = dims <= sliced + self.subgroups * keys and self.size * keys // 4 <= threads
+        fits = threads <= capabilities.most_threads(self.subgroup_size) and shared <= capabilities.shared_memory
+        return whole and has_work and fits
+
+    def kernel(self, workspace: Workspace, constants: dict[str, Constant]) -> Kernel:
+        shape = {"MATRIX_M": self.matrix.m, "MATRIX_N": self.matrix.n, "MATRIX_K": self.matrix.k}
+        threads = self.subgroups * self.subgroup_size
+        return kernel("attention_latent", self.subgroup_size, **constants, **shape, THREADS=threads, HEIGHT=self.height)
+
+
+RowTile = ScalarTile | LatentTile
+"""The tiles whose kernels can take single rows, as well as prompts."""
+AttentionTile = RowTile | FragmentTile | CoopmatAttentionTile
+AnyTile = TypeVar("AnyTile", bound=ScalarTile | FragmentTile | CoopmatAttentionTile)
 
 
 @dataclass(frozen=True)
@@ -213,8 +257,11 @@ class Attention:
         return capabilities.fp16 and capabilities.subnormal_halves and self.format.narrow_float == "Half"
 
     def _may_use_matrices(self, capabilities: Capabilities) -> bool:
-        in_halves = self.format.narrow_float != "BFloat"  # halves can't hold what bf16 can
-        return self.tokens > 1 and capabilities.matrix_attention and in_halves
+        return self.tokens > 1 and capabilities.matrix_attention and self._in_halves
+
+    @property
+    def _in_halves(self) -> bool:
+        return self.format.narrow_float != "BFloat"  # halves can't hold what bf16 can
 
     def _value_dims(self, most: int) -> int:
         return round_up(divide_up(self.dims, divide_up(self.dims, most)), 16)
@@ -284,6 +331,49 @@ class Attention:
 
     def _fitting(self, tiles: Iterable[AnyTile], workspace: Workspace) -> list[AnyTile]:
         return [tile for tile in dict.fromkeys(tiles) if tile.fits(self.dims, workspace.capabilities)]
+
+
+class LatentAttention(Attention):
+    """The shape of one dispatch of latent attention.
+
+    Prompts and single rows read the same queries, so either both use matrices, whatever their tiles, or neither does.
+    """
+
+    def default(self, workspace: Workspace) -> AttentionTile:
+        tiles = [] if workspace.capabilities.cpu else self.in_slices(workspace)  # a CPU only emulates matrices
+        return tiles[0] if tiles else self.scalar(workspace)
+
+    def candidates(self, workspace: Workspace) -> list[AttentionTile]:
+        if isinstance(self.default(workspace), ScalarTile):
+            return super().candidates(workspace)
+        tiles = self.in_slices(workspace)
+        return [*dict.fromkeys([*tiles, *(replace(tiles[0], splits=divide_up(tiles[0].splits, by)) for by in (2, 4))])]
+
+    def in_slices(self, workspace: Workspace) -> list[LatentTile]:
+        """The tiles for cooperative matrices, the best first."""
+        capabilities = workspace.capabilities
+        if capabilities.coopmat is None or not (capabilities.matrix_attention and self._in_halves):
+            return []
+        # A latent of 512 takes about 70 registers for each matrix of queries in eight subgroups. NVIDIA and AMD give a
+        # thread 256, and Intel half as many.
+        subgroups, tallest = (16, 1) if _vendor(workspace) == Vendor.INTEL else (8, 3)
+        subgroup = capabilities.narrow_subgroup_size or capabilities.subgroup_size
+        tiles = [LatentTile(capabilities.coopmat, subgroups, height, subgroup) for height in range(tallest, 0, -1)]
+        tiles = [tile for tile in tiles if tile.suits(self.dims, self.heads.value_size, capabilities)]
+        if self.tokens > 1:
+            return tiles
+        tiles.sort(key=lambda tile: (divide_up(self.heads.count, tile.size), tile.height))
+        return [replace(tile, splits=self._splits(tile, capabilities)) for tile in tiles]
+
+    def _splits(self, tile: LatentTile, capabilities: Capabilities) -> int:
+        """A workgroup for each core. Many deep rows may differ much in length, so there the batch lists its splits."""
+        splits = capabilities.cores // (self.sequences * divide_up(self.heads.count, tile.size))
+        if not self.deep:
+            return max(min(splits, _MOST_SHALLOW_SPLITS), 1)
+        return splits if splits >= (8 if self.sequences > 1 else 1) else 1
+
+    def _may_use_matrices(self, capabilities: Capabilities) -> bool:
+        return False  # the kernels for ordinary heads would compute each score several times
 
 
 def head_lanes(dims: int) -> int:

@@ -16,8 +16,26 @@ class Heads:
     window: int = 0
     """How many positions a query sees, ending with its own; 0 for all."""
 
+    @property
+    def value_size(self) -> int:
+        return self.size
+
     def bytes_per_position(self, format: KvFormat) -> int:
         return 2 * self.kv_count * format.row_bytes(self.size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentHeads(Heads):
+    """The shape of latent attention, as its cache has it: one key for all heads, which begins with the value."""
+
+    latent: int
+
+    @property
+    def value_size(self) -> int:
+        return self.latent
+
+    def bytes_per_position(self, format: KvFormat) -> int:
+        return format.row_bytes(self.size)
 
 
 @dataclass(frozen=True)

@@ -18,15 +18,15 @@ def build(source: Source, split_pairs: bool = False) -> Decoder:
     Llama's converter reorders queries and keys so that RoPE turns neighbours. No other family's does.
     """
     rope = read_rope(source, read_heads(source, "blk.0").size, split_pairs)
-    return Decoder(source, layers(source, [Preparation(rope)] * len(source.blocks)))
+    return Decoder(source, layers(source, dict.fromkeys(source.blocks, Preparation(rope))))
 
 
-def layers(source: Source, preparations: list[Preparation]) -> list[list[Residual]]:
-    """Builds Llama's layers, each with its own treatment of queries and keys."""
+def layers(source: Source, preparations: dict[str, Preparation]) -> list[list[Residual]]:
+    """Builds a layer of Llama for each of these blocks, with the block's own treatment of queries and keys."""
     made, pattern = [], source.in_pattern("attention.sliding_window_pattern", 0)
-    for block, slides, preparation in zip(source.blocks, pattern, preparations, strict=True):
+    for block, preparation in preparations.items():
         heads = read_heads(source, block)
         sliding = windowed(source, heads)
-        attention = SelfAttention(source, block, sliding if slides else heads, preparation)
+        attention = SelfAttention(source, block, sliding if pattern[source.blocks.index(block)] else heads, preparation)
         made.append([Residual(attention), Residual(feed_forward(source, block))])
     return made

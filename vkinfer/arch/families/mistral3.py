@@ -20,4 +20,5 @@ def build(source: Source) -> Decoder:
     if scale := source.factor("attention.temperature_scale", 0):
         period = source.size("rope.scaling.original_context_length", source.context.trained, largest=1 << 40)
         temperature = Temperature(scale, min(period, source.context.longest))
-    return Decoder(source, llama.layers(source, [Preparation(rope, temperature=temperature)] * len(source.blocks)))
+    preparation = Preparation(rope, temperature=temperature)
+    return Decoder(source, llama.layers(source, dict.fromkeys(source.blocks, preparation)))

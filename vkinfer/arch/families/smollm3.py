@@ -13,5 +13,6 @@ from vkinfer.ops.heads import Preparation
 
 def build(source: Source) -> Decoder:
     rope = read_rope(source, read_heads(source, "blk.0").size, split_pairs=False)
-    has_rope = source.in_pattern("attention.rope_pattern", 4)
-    return Decoder(source, llama.layers(source, [Preparation(rope if turns else None) for turns in has_rope]))
+    pattern = zip(source.blocks, source.in_pattern("attention.rope_pattern", 4), strict=True)
+    preparations = {block: Preparation(rope if has_rope else None) for block, has_rope in pattern}
+    return Decoder(source, llama.layers(source, preparations))
