@@ -112,6 +112,10 @@ class LoadFlags:
     def load(self, name: str | None, parallel: int | None = LoadSettings.parallel) -> "Model":
         settings = self.settings(parallel)
 
+        from vkinfer.gpu.physical import start_vulkan_early
+
+        start_vulkan_early()
+
         from vkinfer import loading
 
         return loading.load_model(open_file(name), self.with_draft(settings), self.device, bars)

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 
 from vkinfer.errors import VkinferError
@@ -210,6 +211,19 @@ def physical_devices() -> tuple[PhysicalDevice, ...]:
     claim_vulkan()
     with _starting:
         return _physical_devices()
+
+
+def start_vulkan_early() -> None:
+    """Starts Vulkan in a thread, since a driver may take longer to load than all our imports do.
+
+    A failure is left for `physical_devices` to meet again.
+    """
+
+    def start() -> None:
+        with suppress(VkinferError):
+            physical_devices()
+
+    threading.Thread(target=start, name="starting Vulkan").start()
 
 
 @cache
