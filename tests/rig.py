@@ -81,7 +81,7 @@ def open_rig(disabled=(), quirks=(), needs=None):
                 rig.workspace.fragments = None
             elif rig.workspace.fragments is None:
                 patch.setattr(slang, "SEARCH_PATH", (TEST_SHADERS / "emulated", *slang.SEARCH_PATH))
-                rig.workspace.fragments = {"EMULATED": True}
+                rig.workspace.fragments, rig.workspace.byte_fragments = {"EMULATED": True}, True
             yield rig
     finally:
         rig.arena.close()

@@ -63,6 +63,9 @@ public struct FloatOperand : IOperand
 
 groupshared float1 neighbours[THREADS];
 
+/// Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits, at a fraction of a conversion's cost.
+public uint roundedBytes(float4 values, float scale) { return packBytes(asint(fma(values, 1 / max(scale, 1e-30), 12582912))); }
+
 /// 32 signed bytes, and (scale, term) for each 16 of them. The term is the offset in weights, and the sum of the
 /// values in activations, so that a dot product is  scale * scale * dot(codes, codes) + offset * sum.
 public struct Int8Operand : IOperand
@@ -111,12 +114,6 @@ public struct Int8Operand : IOperand
         group.setPair(thread % 4 / 2, thread % 2, codes);
         if (thread % 2 == 0)
             group.setPair(2, thread % 4 / 2, asuint(float2(isnan(sum) ? sum : scale, scale * sum)));
-    }
-
-    /// Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits, at a fraction of a conversion's cost.
-    static uint roundedBytes(float4 values, float scale)
-    {
-        return packBytes(asint(fma(values, 1 / max(scale, 1e-30), 12582912)));
     }
 
     public float multiplyAdd(This activations, float sum)
@@ -181,7 +178,7 @@ public struct GroupInt8Operand<let SCALES : uint, let MINS : bool> : IOperand
     public static void stage<Pieces : IPieces>(Pieces group, Octet values, bool active, uint thread)
     {
         let scale = reduce<Max, 1, 4>(values.largestMagnitude(), thread, neighbours) / 127;
-        let codes = uint2(Int8Operand.roundedBytes(values.low, scale), Int8Operand.roundedBytes(values.high, scale));
+        let codes = uint2(roundedBytes(values.low, scale), roundedBytes(values.high, scale));
         let codeSum = dot4add_i8packed(codes.x, byteMask(1), dot4add_i8packed(codes.y, byteMask(1), 0));
         let carried = total(values.low + values.high);
         let near = reduce<Sum, 1, 2>(isnan(carried) ? carried : codeSum, thread, neighbours);

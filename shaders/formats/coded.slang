@@ -32,6 +32,9 @@ public interface ICoding
 
     static bool hasCodebook() { return false; }
 
+    /// No code is further from zero.
+    static int largestCode() { return 128; }
+
     /// Runs once, at load. The header must be the same for all groups of a block.
     static Packed gather(Bytes block, uint group);
 
@@ -108,14 +111,17 @@ public struct ScaledBytes : IUnpacked
 {
     uint quads[QUADS];
     float2 scales;
+    int largest;
 
-    __init(uint quads[QUADS], float2 scales)
+    __init(uint quads[QUADS], float2 scales, int largest)
     {
+        this.largest = largest;
         this.quads = quads;
         this.scales = scales;
     }
 
     public override uint codes(uint quad) { return quads[quad]; }
+    public override int2 codeRange() { return { -largest, largest }; }
     public override float2 affine(uint half) { return { scales[half], 0 }; }
     public float4 floats(uint quad) { return float4(signedBytes(quads[quad])) * scales[quad / 4]; }
 
@@ -184,6 +190,7 @@ public struct Coded<Coding : ICoding> : IFormat
         let header = Headers.extract(loaded.header, group / Coding.GROUPS);
         let packed = Packed(loaded.codes, Extras.extract(loaded.extra, group).x, header, loaded.codebook);
         let within = group % Coding.GROUPS;
-        return ScaledBytes(Coding.codes(packed, within), float2(Coding.scale(packed, within, 0), Coding.scale(packed, within, 1)));
+        let scales = float2(Coding.scale(packed, within, 0), Coding.scale(packed, within, 1));
+        return ScaledBytes(Coding.codes(packed, within), scales, Coding.largestCode());
     }
 }

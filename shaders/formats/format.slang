@@ -50,6 +50,20 @@ public interface IUnpacked
 
     /// The code of a zero weight, in the formats that have no offset but this one.
     uint zeroCode() { return 0; }
+
+    /// The least and the greatest of `codes`.
+    int2 codeRange() { return { -128, 128 }; }
+
+    /// `timesSlope` takes its slope in units of this.
+    uint slopeGrain() { return 1; }
+
+    /// (code - the least code) * slope, in the two halves of a word: for codes 0 and 2, and for codes 1 and 3.
+    uint2 timesSlope(uint quad, uint slope)
+    {
+        let least = uint(-codeRange().x);
+        let raised = least == 0 ? codes(quad) : (codes(quad) ^ 0x80808080) - (128 - least) * byteMask(1);
+        return (uint2(raised, raised >> 8) & 0x00ff00ff) * slope;
+    }
 }
 
 /// One group of a row, in registers and still packed: `load` only starts the loads, so a kernel can call it long

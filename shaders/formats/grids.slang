@@ -80,6 +80,7 @@ public struct Iq3S : ICoding
     public static const uint GROUPS = 8, BYTES = 110;
     public static const uint CODE_BYTES = 8, EXTRA_BYTES = 4, HEADER_BYTES = 16;
     public override static bool hasCodebook() { return true; }
+    public override static int largestCode() { return 15; }
 
     public static Packed gather(Bytes block, uint group)
     {
@@ -105,6 +106,7 @@ public struct Iq3Xxs : ICoding
     public static const uint GROUPS = 8, BYTES = 98;
     public static const uint CODE_BYTES = 8, EXTRA_BYTES = 4, HEADER_BYTES = 2;
     public override static bool hasCodebook() { return true; }
+    public override static int largestCode() { return 62; }
 
     public static Packed gather(Bytes block, uint group)
     {
@@ -128,6 +130,7 @@ public struct Iq2S : ICoding
     public static const uint GROUPS = 8, BYTES = 82;
     public static const uint CODE_BYTES = 8, EXTRA_BYTES = 2, HEADER_BYTES = 2;
     public override static bool hasCodebook() { return true; }
+    public override static int largestCode() { return 43; }
 
     public static Packed gather(Bytes block, uint group)
     {
@@ -154,6 +157,7 @@ public struct Iq2Xs : ICoding
     public static const uint GROUPS = 8, BYTES = 74;
     public static const uint CODE_BYTES = 8, EXTRA_BYTES = 1, HEADER_BYTES = 2;
     public override static bool hasCodebook() { return true; }
+    public override static int largestCode() { return 43; }
 
     public static Packed gather(Bytes block, uint group)
     {
@@ -181,6 +185,7 @@ public struct Iq2Xxs : ICoding
     public static const uint GROUPS = 8, BYTES = 66;
     public static const uint CODE_BYTES = 8, EXTRA_BYTES = 0, HEADER_BYTES = 2;
     public override static bool hasCodebook() { return true; }
+    public override static int largestCode() { return 43; }
 
     public static Packed gather(Bytes block, uint group)
     {
@@ -204,6 +209,7 @@ public struct Iq1M : ICoding
     public static const uint GROUPS = 8, BYTES = 56;
     public static const uint CODE_BYTES = 4, EXTRA_BYTES = 2, HEADER_BYTES = 8;
     public override static bool hasCodebook() { return true; }
+    public override static int largestCode() { return 9; }
 
     /// Each word of the header takes 24 bits of small scales, under a byte of the f16.
     public static Packed gather(Bytes block, uint group)
@@ -232,6 +238,7 @@ public struct Iq1S : ICoding
     public static const uint GROUPS = 8, BYTES = 50;
     public static const uint CODE_BYTES = 4, EXTRA_BYTES = 2, HEADER_BYTES = 2;
     public override static bool hasCodebook() { return true; }
+    public override static int largestCode() { return 9; }
 
     public static Packed gather(Bytes block, uint group)
     {

@@ -153,6 +153,18 @@ public struct Quantized<Block : IBlock> : IFormat, IUnpacked
 
     public override uint zeroCode() { return Block.ZERO; }
 
+    public override int2 codeRange() { return Block.BITS == 8 ? int2(-128, 128) : int2(0, (1 << Block.BITS) - 1); }
+
+    public override uint slopeGrain() { return Block.BITS == 4 ? 16 : 1; }
+
+    /// A high nibble is multiplied where it lies, as 16 times its code.
+    public override uint2 timesSlope(uint quad, uint slope)
+    {
+        let word = Block.BITS == 4 ? low.words[0][quad / 2] : Block.BITS == 8 ? codes(quad) ^ 0x80808080 : codes(quad);
+        let mask = Block.BITS == 4 ? 0x000f000f << quad % 2 * 4 : 0x00ff00ff;
+        return (uint2(word, word >> 8) & mask) * (Block.BITS == 4 && quad % 2 == 0 ? 16 * slope : slope);
+    }
+
     public override float2 affine(uint half)
     {
         let scales = header.scaleAndMin(group, half);

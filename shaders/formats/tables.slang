@@ -91,6 +91,7 @@ public struct Mxfp4<Table : ITable> : ICoding
     public static const uint GROUPS = 1, BYTES = 17;
     public static const uint CODE_BYTES = 16, EXTRA_BYTES = 0, HEADER_BYTES = 1;
 
+    public override static int largestCode() { return 12; }
     public static Packed gather(Bytes block, uint group) { return { slice<16>(block.from(1)), 0, uint4(block.byte(0)) }; }
     public static uint[QUADS] codes(Packed packed, uint group) { return values<Table>(packed.codes); }
 
@@ -107,6 +108,7 @@ public struct Nvfp4<Table : ITable> : ICoding
     public static const uint GROUPS = 2, BYTES = 36;
     public static const uint CODE_BYTES = 16, EXTRA_BYTES = 0, HEADER_BYTES = 4;
 
+    public override static int largestCode() { return 12; }
     public static Packed gather(Bytes block, uint group)
     {
         return { slice<8>(block.from(4 + 16 * group)), 0, uint4(block.word(0)) };

@@ -17,6 +17,7 @@ from vkinfer.loading import load_model
 from vkinfer.measure.trial import Trial
 from vkinfer.measure.tune import tune
 from vkinfer.ops.few_rows import FewRows, TeamTile
+from vkinfer.ops.formats import FORMATS
 from vkinfer.ops.matmul import Family, FamilyChoice, Matmul
 from vkinfer.ops.matmul_tiles import PortableTile
 from vkinfer.ops.matvec import Matvec
@@ -58,7 +59,7 @@ def test_another_kernel_can_win_and_then_serves_prompts_of_every_size(monkeypatc
     if not ON_GPU:
         monkeypatch.setattr(Workspace, "fragments", {"LEFT_ORDER": 0})
     with load() as model:
-        families = FamilyChoice(64, 64, ()).candidates(model.engine.runner.workspace)
+        families = FamilyChoice(64, 64, (FORMATS["F16"],)).candidates(model.engine.runner.workspace)
         if families == [Family.PORTABLE]:
             pytest.skip("the device has one kernel for prompts")
         assert PortableTile not in map(type, tiles(model, Matmul, 32))

@@ -7,7 +7,7 @@ from vkinfer import VkinferError
 from vkinfer.gpu.capabilities import SWITCHES, Capabilities, capabilities, configured_capabilities
 from vkinfer.gpu.description import MatrixShape
 
-NO_MATRICES = {"coopmat": None, "matrix_attention": False, "bf16": False}
+NO_MATRICES = {"int8_coopmat": False, "coopmat": None, "matrix_attention": False, "bf16": False}
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,7 @@ def test_a_recent_gpu_has_everything():
         fp16=True,
         bf16=True,
         int_dot=True,
+        int8_coopmat=True,
         coopmat=d.SQUARE,
         matrix_attention=True,
         overlapping_submissions=True,
@@ -98,6 +99,7 @@ def test_a_switch_takes_away_its_capability_and_what_needs_it(switch, monkeypatc
         "int-dot": {"int_dot": False},
         "fp16": {"fp16": False, **NO_MATRICES},
         "bf16": {"bf16": False},
+        "int8-coopmat": {"int8_coopmat": False},
     }
     monkeypatch.setenv("VKINFER_DISABLE", switch)
     assert configured_capabilities(d.ADA) == replace(capabilities(d.ADA), **effects[switch])

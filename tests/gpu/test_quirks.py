@@ -80,7 +80,7 @@ def test_a_device_gets_its_quirks_and_no_others(device, quirks):
     assert set(capabilities(device).quirks) == quirks
 
 
-NO_MATRICES = {"coopmat": None, "matrix_attention": False, "bf16": False}
+NO_MATRICES = {"coopmat": None, "matrix_attention": False, "bf16": False, "int8_coopmat": False}
 EFFECTS = {
     SHUFFLE: {"half_shuffles": False},
     AMD_COOPMAT: NO_MATRICES,

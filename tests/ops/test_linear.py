@@ -15,12 +15,14 @@ from vkinfer.ops.epilogues import Activation
 from vkinfer.ops.few_rows import SplitTile, TeamTile
 from vkinfer.ops.formats import FORMATS
 from vkinfer.ops.linear import linear
-from vkinfer.ops.matmul_tiles import CoopmatTile, PortableTile, RegisterTile
+from vkinfer.ops.matmul_tiles import CoopmatTile, Int8Tile, PortableTile, RegisterTile
 from vkinfer.ops.matvec import MatvecTile
 from vkinfer.ops.norm import Norm
 
 # What each kind of arithmetic loses: f32 rounding, 11-bit and 8-bit operands, activations in 1/127 of a peak.
 FLOATS, HALVES, BFLOATS, BYTES = 1e-5, 1.5e-3, 4e-3, 1e-2
+# With both operands in 1/127 of a peak. The groups of random blocks aren't centred, so their peaks are high.
+BYTE_BLOCKS = 2.5e-2
 
 
 @dataclass
@@ -40,6 +42,7 @@ PATHS = {
     "portable-halves": Path(PortableTile(32, 16, 1, 4, 1), HALVES, 21, {"needs": "halves"}),
     "coopmat": Path(CoopmatTile(32, 16, 2), HALVES, 21, {"needs": "coopmat"}),
     "registers": Path(RegisterTile(1, 1, 2), HALVES, 21, {"needs": "fragments"}),
+    "int8-matrices": Path(Int8Tile(1, 1, 2), BYTE_BLOCKS, 21, {"needs": "fragments"}),
     "few-matrices": Path(SplitTile(2, 32, 2), HALVES, 21, {"needs": "fragments"}),
     "few-int8": Path(TeamTile(32, 8, 2, 4), BYTES, 6, {"needs": "int-dot"}),
 }
@@ -102,6 +105,27 @@ def test_every_format_in_a_prefill_with_integer_dots(name):
     assert error(*results) < HALVES
 
 
+def in_bytes(values):
+    """Rounds each 128 values to 1/127 of their peak."""
+    blocks = values.reshape(len(values), -1, 128)
+    steps = np.abs(blocks).max(axis=-1, keepdims=True) / 127
+    return (np.round(blocks / steps) * steps).reshape(values.shape)
+
+
+COARSE = [name for name, format in FORMATS.items() if format.bits <= 6]
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "MXFP4", "IQ2_XS"] if best_device().kind == Kind.CPU else COARSE)
+def test_int8_matrices_lose_what_rounding_to_bytes_loses(name):
+    """A format's peak is that of its codes' range, which few blocks reach. So it may lose half as much again."""
+    path, (tensor, weights) = PATHS["int8-matrices"], random_tensor(name, 45, 768)
+    x = np.random.default_rng(1).normal(size=(path.tokens, 768))
+    with open_rig(**path.rig) as rig:
+        rig.force(path.tile)
+        ours, expected = multiply(rig, path.tokens, [(tensor, weights)])
+    assert np.linalg.norm(ours - expected) < 1.5 * np.linalg.norm(in_bytes(x) @ in_bytes(weights).T - expected)
+
+
 @pytest.mark.parametrize("path", ["coopmat", "registers", "few-matrices"])
 def test_bfloat_matrices_take_weights_beyond_f16(path):
     path, (tensor, values) = PATHS[path], random_tensor("BF16", 45, 768)
@@ -119,6 +143,8 @@ def test_bfloat_matrices_take_weights_beyond_f16(path):
 @pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
 @pytest.mark.slow
 def test_awkward_sizes_with_a_norm(path, name, columns):
+    if isinstance(path.tile, Int8Tile) and not FORMATS[name].quantized:
+        pytest.skip("that kernel takes integer codes")
     with open_rig(**path.rig) as rig:
         rig.force(path.tile)
         assert error(*multiply(rig, path.tokens, [random_tensor(name, 77, columns)], norm=True)) < path.tolerance
@@ -169,6 +195,14 @@ def test_few_results_with_the_default_tiles(count, decodes, name, rows, columns)
         tensor = random_tensor(name, rows, columns)
         assert error(*multiply(rig, count - 1, [tensor], count=count, decodes=decodes)) < HALVES
         assert [type(tile) for tile in rig.workspace.tiles.values()] == [SplitTile]
+
+
+@pytest.mark.parametrize("tile", [Int8Tile(2, 2, 2, 1, 2), Int8Tile(1, 1, 2, 2)], ids=str)
+@pytest.mark.slow
+def test_other_int8_tiles(tile):
+    with open_rig(needs="fragments") as rig:
+        rig.force(tile)
+        assert error(*multiply(rig, 37, [random_tensor("Q4_0", 301, 2336)], norm=True, count=64)) < BYTE_BLOCKS
 
 
 def test_a_row_too_long_for_shared_memory():

@@ -65,6 +65,7 @@ def features(capabilities: Capabilities) -> list[str]:
         "fp16": capabilities.fp16,
         "bf16": capabilities.bf16,
         "int-dot": capabilities.int_dot,
+        "int8-coopmat": capabilities.int8_coopmat,
     }
     return [name for name, used in in_use.items() if used] + (
         [f"coopmat {shape.m}x{shape.n}x{shape.k}"] if shape else []

@@ -10,7 +10,7 @@ from vkinfer.gpu.findings import recall
 from vkinfer.gpu.quirks import QUIRKS
 from vkinfer.gpu.speed import assumed_speed, recall_speed
 
-SWITCHES = ("coopmat", "subgroups", "int-dot", "fp16", "bf16")
+SWITCHES = ("coopmat", "subgroups", "int-dot", "fp16", "bf16", "int8-coopmat")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Capabilities:
     """The most subgroups in a workgroup."""
     subnormal_halves: bool = True
     """Whether subnormal f16 values survive. Some drivers flush them to zero."""
+    int8_coopmat: bool = False
+    """Whether cooperative matrices multiply bytes, in the shape that `byte_fragments.slang` has."""
     flops: float = field(default=0, repr=False, compare=False)
     """The device's speed of arithmetic, from `Speed`. No kernel depends on it."""
 
@@ -86,6 +88,7 @@ def capabilities(device: Description, disabled: Collection[str] = (), forced: Co
         bf16=coopmat in device.bf16_shapes and "bf16" not in off,
         int_dot=device.int_dot and "int_dot" not in off,
         coopmat=coopmat,
+        int8_coopmat=bool(coopmat) and MatrixShape(16, 16, 32) in device.int8_shapes and "int8_coopmat" not in off,
         matrix_attention=coopmat is not None and "matrix_attention" not in off,
         overlapping_submissions="overlapping_submissions" not in off,
         cpu=device.kind == Kind.CPU,

@@ -52,7 +52,7 @@ class GpuGeneration(Enum):
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """A cooperative multiplication: [m, k] times [k, n], halves in, floats out."""
+    """A cooperative multiplication: [m, k] times [k, n], with sums of 32 bits."""
 
     m: int
     n: int
@@ -96,6 +96,7 @@ class Description:
     mixed_dot_accelerated: bool = False
     matrix_shapes: tuple[MatrixShape, ...] = ()
     bf16_shapes: tuple[MatrixShape, ...] = ()
+    int8_shapes: tuple[MatrixShape, ...] = ()
 
     cores: int = 0
     """Streaming multiprocessors, compute units or CPU cores; 0 where the driver doesn't say."""

@@ -148,6 +148,7 @@ class PhysicalDevice:
             has_coopmat.cooperativeMatrix and has12.vulkanMemoryModel,
         )
         has_bf16_matrices = has_matrices and has_bf16[_BF16_TYPE] and has_bf16[_BF16_MATRICES]
+        int8 = vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR
         return Description(
             name=name,
             vendor=basic.vendorID,
@@ -185,13 +186,13 @@ class PhysicalDevice:
             mixed_dot_accelerated=bool(dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
             matrix_shapes=self._matrix_shapes(vk.VK_COMPONENT_TYPE_FLOAT16_KHR) if has_matrices else (),
             bf16_shapes=self._matrix_shapes(_BF16_COMPONENT) if has_bf16_matrices else (),
+            int8_shapes=self._matrix_shapes(*int8) if has_matrices and has12.shaderInt8 else (),
             cores=(os.cpu_count() or 1) if kind == Kind.CPU else nvidia.shaderSMCount or amd2.activeComputeUnitCount,
             warps_per_core=nvidia.shaderWarpsPerSM,
             wavefronts_per_simd=amd.wavefrontsPerSimd,
         )
 
-    def _matrix_shapes(self, narrow: int) -> tuple[MatrixShape, ...]:
-        single = vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+    def _matrix_shapes(self, narrow: int, wide: int = vk.VK_COMPONENT_TYPE_FLOAT32_KHR) -> tuple[MatrixShape, ...]:
         offers = listed(
             extension_function(instance(), "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"),
             "VkCooperativeMatrixPropertiesKHR",
@@ -202,7 +203,7 @@ class PhysicalDevice:
             MatrixShape(o.MSize, o.NSize, o.KSize)
             for o in offers
             if (o.AType, o.BType, o.CType, o.ResultType, o.scope)
-            == (narrow, narrow, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
+            == (narrow, narrow, wide, wide, vk.VK_SCOPE_SUBGROUP_KHR)
         )
 
 

@@ -1,4 +1,4 @@
-"""Finding out whether a device's cooperative matrices have the order of elements that `fragments.slang` needs."""
+"""Finding out whether a device's cooperative matrices have the order of elements that our fragments need."""
 
 from contextlib import closing
 
@@ -10,6 +10,7 @@ from vkinfer.gpu.description import MatrixShape
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.kernel import kernel
 from vkinfer.gpu.memory import Arena
+from vkinfer.gpu.program import run_once
 from vkinfer.gpu.transfer import download
 
 WARP = 32
@@ -28,6 +29,18 @@ def probe_fragments(device: Device, element: str) -> dict[str, int] | None:
         held = download(device, elements, [Stage("probe", [probe])]).view(np.float32).reshape(len(_USES), WARP, 8)
     orders = {use: order for use, seen in zip(_USES, held, strict=True) if (order := pair_order(seen)) is not None}
     return orders if len(orders) == len(_USES) else None
+
+
+def probe_bytes(device: Device) -> bool:
+    """Whether `byte_fragments.slang` multiplies rightly on this device."""
+    operands = np.arange(2 * 16 * 32).reshape(2, 16, 32) ** 3 % 251 - 125  # as good as random
+    with closing(Arena(device, host=True)) as arena:
+        given, products = arena.allocate(operands.size), arena.allocate(4 * 16 * 16)
+        given.view(np.int8)[:] = operands.ravel()
+        run_once(
+            device, [Stage("probe", [Dispatch(kernel("probe_bytes", THREADS=WARP), (1,), [given, Out(products)])])]
+        )
+        return np.array_equal(products.view(np.int32), np.ravel(operands[0] @ operands[1].T))
 
 
 def pair_order(held: NDArray[np.float32]) -> int | None:

@@ -1,4 +1,4 @@
-"""Many tokens through a linear layer, by the best of three kernels that the device can run."""
+"""Many tokens through a linear layer, by the best of four kernels that the device can run."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -9,7 +9,7 @@ from vkinfer.ops.arithmetic import divide_up
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.formats import Format
 from vkinfer.ops.fragments import BFLOAT, HALF
-from vkinfer.ops.matmul_tiles import CoopmatTile, MatmulTile, PortableTile, RegisterTile
+from vkinfer.ops.matmul_tiles import CoopmatTile, Int8Tile, MatmulTile, PortableTile, RegisterTile
 from vkinfer.ops.matvec import SMALL_MATRIX
 from vkinfer.ops.staging import FLOAT, GROUP_INT8, HALVES, INT8, Input, Operand, operand_for
 from vkinfer.ops.step import Step
@@ -20,6 +20,7 @@ from vkinfer.ops.workspace import Workspace
 class Family(StrEnum):
     """One of the matmul kernels. All of its tiles add a row's products in the same order, and so give the same bits."""
 
+    INT8 = "matmul_int8"
     REGISTERS = "matmul_registers"
     COOPMAT = "matmul_coopmat"
     PORTABLE = "matmul_portable"
@@ -39,7 +40,17 @@ class FamilyChoice:
 
     def candidates(self, workspace: Workspace) -> list[Family]:
         has_matrices = CoopmatTile(64, 32, 2).fits(workspace.capabilities)
-        return [Family.REGISTERS] * bool(workspace.fragments) + [Family.COOPMAT] * has_matrices + [Family.PORTABLE]
+        others = [Family.REGISTERS] * bool(workspace.fragments) + [Family.COOPMAT] * has_matrices + [Family.PORTABLE]
+        return [Family.INT8] * (self._is_coarse and workspace.byte_fragments) + others
+
+    @property
+    def _is_coarse(self) -> bool:
+        """Whether the weights' own rounding is so much larger than that of `matmul_int8` that it hides it.
+
+        That takes 4 bits or fewer. A matrix of such queries and keys may have values of up to 6.
+        """
+        bits = [format.bits for format in self.formats]
+        return min(bits) <= 4 and max(bits) <= 6
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,8 @@ class Matmul:
 
     def default(self, workspace: Workspace) -> MatmulTile:
         capabilities, family = workspace.capabilities, self.family(workspace)
+        if family == Family.INT8:
+            return self._int8_tile(capabilities.cores)
         if family == Family.REGISTERS:
             return self._register_tile(capabilities.cores)
         if not capabilities.cpu:
@@ -95,7 +108,7 @@ class Matmul:
 
         They go from the largest that gives every core a workgroup, down to the one that needs fewest registers.
         """
-        if (family := self.family(workspace)) == Family.REGISTERS:
+        if (family := self.family(workspace)) in (Family.INT8, Family.REGISTERS):
             return []
         tiles = self._coopmat_tiles(workspace) if family == Family.COOPMAT else self._portable_tiles(workspace)
         tiles = [tile for tile in tiles if tile.tokens <= max(self.tokens, 32) and self._fits(tile, workspace)]
@@ -124,7 +137,14 @@ class Matmul:
     def _fits(self, tile: MatmulTile, workspace: Workspace) -> bool:
         if isinstance(tile, PortableTile):
             return tile.fits(workspace.capabilities, self.tiled_operand(workspace))
-        return isinstance(tile, RegisterTile) or tile.fits(workspace.capabilities)
+        return isinstance(tile, Int8Tile | RegisterTile) or tile.fits(workspace.capabilities)
+
+    def _int8_tile(self, cores: int) -> Int8Tile:
+        if self.tokens <= 32:
+            return Int8Tile(1, 2, 2) if self.matrices == 1 else Int8Tile(2, 2, 4)
+        tiles = [Int8Tile(2, 8, 4, 1, 4), Int8Tile(2, 4, 4), Int8Tile(1, 4, 4)]
+        tiles = [tile for tile in tiles if tile.tokens <= self.tokens]
+        return next((tile for tile in tiles if self._workgroups(tile) >= 1.8 * cores), tiles[-1])
 
     def _register_tile(self, cores: int) -> RegisterTile:
         bits = self.bits
@@ -151,6 +171,10 @@ class Matmul:
         tiles: list[MatmulTile]
         subgroup_sizes = (0, *workspace.capabilities.other_subgroup_sizes)
         match family:
+            case Family.INT8:
+                tiles = list(
+                    starmap(Int8Tile, [(1, 2, 2), (2, 2, 4), (1, 4, 4), (2, 4, 4), (2, 8, 4, 1, 4), (2, 8, 8)])
+                )
             case Family.REGISTERS:
                 shapes = [
                     (1, 2, 2),

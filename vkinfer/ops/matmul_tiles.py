@@ -1,4 +1,4 @@
-"""The tiles of the three kernels that take many tokens through a linear layer, and the constants that each gives."""
+"""The tiles of the four kernels that take many tokens through a linear layer, and the constants that each gives."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -82,6 +82,38 @@ class RegisterTile:
         }
         staged = input.stage_halves(step, problem.element(step.workspace), self.tokens, fragment_order=True)
         return Launch("matmul_registers", self.rows, problem.columns, staged, constants)
+
+
+@dataclass(frozen=True)
+class Int8Tile:
+    """The constants of `matmul_int8.slang`."""
+
+    row_fragments: int
+    token_fragments: int
+    row_warps: int
+    token_warps: int = 1
+    turns: int = 1
+    x: int = 0
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_fragments * self.row_warps
+
+    @property
+    def tokens(self) -> int:
+        return 16 * self.token_fragments * self.token_warps
+
+    def launch(self, step: Step, input: Input, problem: "Matmul") -> Launch:
+        constants: dict[str, Constant] = {
+            "THREADS": WARP * self.row_warps * self.token_warps,
+            "ROW_FRAGMENTS": self.row_fragments,
+            "TOKEN_FRAGMENTS": self.token_fragments,
+            "ROW_WARPS": self.row_warps,
+            "SCALES": max(format.scales for format in problem.formats),
+            "TURNS": self.turns,
+            "X": self.x,
+        }
+        return Launch("matmul_int8", self.rows, problem.columns, input.stage_bytes(step, self.tokens), constants)
 
 
 @dataclass(frozen=True)
@@ -172,4 +204,4 @@ class PortableTile:
         return Launch("matmul_portable", self.rows, problem.columns, staged, constants, self.subgroup_size, operand)
 
 
-MatmulTile = RegisterTile | CoopmatTile | PortableTile
+MatmulTile = Int8Tile | RegisterTile | CoopmatTile | PortableTile

@@ -7,7 +7,7 @@ from vkinfer.gpu.capabilities import Capabilities
 from vkinfer.gpu.commands import Dispatch, Out
 from vkinfer.gpu.kernel import Constant, kernel
 from vkinfer.gpu.memory import Buffer
-from vkinfer.ops.arithmetic import round_up
+from vkinfer.ops.arithmetic import divide_up, round_up
 from vkinfer.ops.formats import GROUP, Format
 from vkinfer.ops.norm import Norm
 from vkinfer.ops.step import Rows, Step
@@ -75,7 +75,7 @@ class Input:
     def stage_operands(self, step: Step, operand: Operand) -> tuple[Buffer, Buffer]:
         """Stages the input in the form of an operand, and returns the staged rows and their factors."""
         size = self.staged_rows * self.groups * operand.pieces * 16
-        return self._stage(step, "stage_operands", size, Operand=operand.slang_type)
+        return self._stage(step, "stage_operands", size, self.staged_rows, Operand=operand.slang_type)
 
     def stage_halves(self, step: Step, element: str, tile_tokens: int, fragment_order: bool) -> tuple[Buffer, Buffer]:
         """Stages the input as 16-bit floats.
@@ -83,10 +83,15 @@ class Input:
         Returns the staged rows, with room for whole tiles of tokens, and their factors.
         """
         size = round_up(self.staged_rows, tile_tokens) * round_up(self.rows.columns, 128) * 2
-        return self._stage(step, "stage_halves", size, Element=element, FRAGMENT_ORDER=fragment_order)
+        return self._stage(step, "stage_halves", size, self.staged_rows, Element=element, FRAGMENT_ORDER=fragment_order)
 
-    def _stage(self, step: Step, shader: str, size: int, **constants: Constant) -> tuple[Buffer, Buffer]:
-        staged, factors = step.scratch("staged", size), step.scratch("factors", self.staged_rows * 4)
+    def stage_bytes(self, step: Step, tile_tokens: int) -> tuple[Buffer, Buffer]:
+        """Stages the input as bytes, and returns them and the scale of each 128, with room for whole tiles."""
+        blocks = round_up(self.staged_rows, tile_tokens) * divide_up(self.rows.columns, 128)
+        return self._stage(step, "stage_bytes", 128 * blocks, blocks)
+
+    def _stage(self, step: Step, shader: str, size: int, scales: int, **constants: Constant) -> tuple[Buffer, Buffer]:
+        staged, factors = step.scratch("staged", size), step.scratch("factors", 4 * scales)
         capabilities, columns = step.workspace.capabilities, self.rows.columns
         narrow = capabilities.narrow_subgroup_size
         on_gpu = 128 if columns <= 2048 else 256 if columns <= 8192 else 512

@@ -17,7 +17,7 @@ from vkinfer.gpu.kernel import Kernel
 from vkinfer.gpu.memory import Arena, Buffer
 from vkinfer.gpu.program import run_once
 from vkinfer.gpu.speed import assumed_speed
-from vkinfer.ops.fragments import BFLOAT, HALF, probe_fragments
+from vkinfer.ops.fragments import BFLOAT, HALF, probe_bytes, probe_fragments
 from vkinfer.progress import Progress, silent
 
 Tile = TypeVar("Tile")
@@ -66,6 +66,10 @@ class Workspace:
     @cached_property
     def fragments(self) -> dict[str, int] | None:
         return probe_fragments(self.device, HALF)
+
+    @cached_property
+    def byte_fragments(self) -> bool:
+        return self.capabilities.int8_coopmat and self.fragments is not None and probe_bytes(self.device)
 
     @cached_property
     def bfloat_matrices(self) -> bool:

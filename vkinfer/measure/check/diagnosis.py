@@ -18,6 +18,7 @@ REMEDIES = (
     "bf16",
     "turing-coopmat-attention",
     "intel-dg1-overlap",
+    "int8-coopmat",
     "int-dot",
     "coopmat",
     "fp16",

@@ -17,11 +17,13 @@ from vkinfer.gpu.kernel import Kernel
 from vkinfer.gpu.program import run_once
 from vkinfer.measure.check.harness import Case, Expectation, Harness
 from vkinfer.ops.fragments import BFLOAT, HALF
+from vkinfer.ops.matmul import Family
 from vkinfer.ops.staging import HALVES
 from vkinfer.progress import Progress
 
-# What each kind of arithmetic loses: f32 rounding, 11-bit and 8-bit operands, activations in 1/127 of a peak.
-_LOSSES = {"f32": 1e-5, "f16": 1.5e-3, "bf16": 4e-3, "int8": 1e-2}
+# What each kind of arithmetic loses: f32 rounding, 11-bit and 8-bit operands, activations in 1/127 of a peak, and
+# weights in that too.
+_LOSSES = {"f32": 1e-5, "f16": 1.5e-3, "bf16": 4e-3, "int8": 1e-2, "int8 blocks": 2e-2}
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ def _kernels(expectation: Expectation) -> list[Kernel]:
 def _arithmetic(kernel: Kernel) -> tuple[str, str]:
     """The type in which a kernel multiplies, alone and with the hardware that does it."""
     constants = dict(kernel.constants)
+    if kernel.path.stem == Family.INT8:
+        return "int8 blocks", "int8 coopmat in registers"
     if "LEFT_ORDER" in constants or "MATRIX_M" in constants:
         element = {HALF: "f16", BFLOAT: "bf16"}[str(constants.get("Element", HALF))]
         return element, f"{element} coopmat" + " in registers" * ("LEFT_ORDER" in constants)

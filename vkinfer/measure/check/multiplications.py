@@ -68,6 +68,7 @@ CASES = (
     Case("matmul", "F16, 32 tokens", partial(_linear, "F16", *_SMALL, 32)),
     Case("matmul", "BF16, 32 tokens", partial(_linear, "BF16", *_SMALL, 32)),
     Case("matmul", "Q4_K, 32 tokens", partial(_linear, "Q4_K", *_SMALL, 32)),
+    Case("matmul", "Q4_K, 512 tokens", partial(_linear, "Q4_K", *_SMALL, 512)),
     Case("matmul", "Q8_0, 512 tokens", partial(_linear, "Q8_0", *_SMALL, 512)),
     Case("matmul", "Q8_0, long rows, 512 tokens", partial(_linear, "Q8_0", *_LARGE, 512)),
     Case("few rows", "Q4_K, 8 sequences", partial(_linear, "Q4_K", *_LARGE, 8, decodes=True)),
