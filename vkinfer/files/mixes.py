@@ -49,6 +49,7 @@ def choose_types(shapes: Shapes, mix: str) -> dict[str, Type]:
     head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
     layers = len({name.split(".")[1] for name in shapes if name.startswith("blk.")})
     values = [name for name in shapes if name.endswith((".attn_v.weight", ".attn_qkv.weight"))]
+    group = max((shapes.get(name.replace("_v.", "_q."), (0,))[0] // shapes[name][0] for name in values), default=1)
     usual = MIXES[mix]
     # Beside eight large experts, as in Mixtral, attention is too small a part of the file to save on.
     few_experts = any(shape[0] == 8 for name, shape in shapes.items() if name.endswith(".ffn_gate_inp.weight"))
@@ -56,15 +57,14 @@ def choose_types(shapes: Shapes, mix: str) -> dict[str, Type]:
     def wanted(name: str) -> Type:
         if usual in (Type.F16, Type.BF16):
             return usual
-        if name in (head, "per_layer_token_embd.weight"):  # an error in the first goes straight into the logits
+        if name == head:  # an error in this matrix goes straight into the logits
             return Type.Q6_K if usual in _FALLBACKS else Type.Q8_0
         match name.split("."):
             case ["blk", _, "attn_k" | "attn_v" | "attn_qkv", _] if few_experts:
                 return Type.Q8_0
-            case ["blk", layer, "attn_v" | "attn_qkv", _]:
-                queries = shapes.get(f"blk.{layer}.attn_q.weight", shapes[name])
-                return _values(mix, values.index(name), len(values), queries[0] // shapes[name][0])
-            case ["blk", layer, "ffn_down" | "ffn_down_exps" | "ffn_down_shexp", _]:
+            case ["blk", _, "attn_v" | "attn_qkv", _]:
+                return _values(mix, values.index(name), len(values), group)
+            case ["blk", layer, "ffn_down" | "ffn_down_exps" | "ffn_down_shexp" | "hc_ffn_down", _]:
                 return _down(mix, int(layer), layers)
             case ["blk", _, "attn_output", _] if few_experts:
                 return Type.Q5_K if mix in ("q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m") else usual
