@@ -5,8 +5,10 @@ from gguf import TokenType
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
 
+import vkinfer
 from tests.files.samples import llama_cpp, sentencepiece_model, write_checkpoint, write_json
 from vkinfer.errors import VkinferError
+from vkinfer.files.checkpoint.pretokenizer import pretokenizer_name
 from vkinfer.files.convert import convert
 from vkinfer.files.gguf import read_gguf
 
@@ -166,3 +168,32 @@ def test_sentencepiece_that_puts_no_space_before_the_text(folder):
     file = converted(folder)
     assert not file.metadata.flag("tokenizer.ggml.add_space_prefix")
     assert llama_cpp_ids(file) == [1, *SentencePieceProcessor(model_proto=model).encode(PROMPT)]
+
+
+def split(*patterns, last=()):
+    steps = [
+        {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False} for each in patterns
+    ]
+    steps += [*last, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}]
+    return {"type": "Sequence", "pretokenizers": steps}
+
+
+def test_deepseek_s_pre_tokenizers_are_known_as_tokenizer_json_spells_them():
+    words = (
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+        "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+    )
+    assert pretokenizer_name(split("\\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+", words)) == "deepseek-v3"
+    older = "[\r\n]", "\\s?[A-Za-zµÀ-ÖØ-ö]+", "\\s?[!-/:-~！-／\u3000-。]+", "\\s+$", "[一-龥가-\ud7ff]+"
+    assert pretokenizer_name(split(*older, last=[{"type": "Digits", "individual_digits": True}])) == "deepseek-llm"
+
+
+def test_an_added_run_of_spaces_is_found_in_typed_text_as_sentencepiece_finds_it(folder):
+    """Gemma 2 has such tokens."""
+    model = sentencepiece_model(user_defined_symbols=("▁▁▁",), remove_extra_whitespaces=False, add_dummy_prefix=False)
+    (folder / "tokenizer.model").write_bytes(model)
+    own = SentencePieceProcessor(model_proto=model)
+    added = {str(own.PieceToId("▁▁▁")): {"content": "▁▁▁", "special": False}}
+    write_json(folder / "tokenizer_config.json", {"added_tokens_decoder": added})
+    tokenizer, text = vkinfer.load_tokenizer(converted(folder).path), "the   fox    jumps"
+    assert tokenizer.encode(text) == own.Encode(text) and tokenizer.decode(own.Encode(text)) == text

@@ -18,6 +18,9 @@ TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call>", "<
 TAGS += ["<channel|>", "<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>", "<|tool_call|>"]
 TAGS += ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
 TAGS += [f"<｜tool▁{name}｜>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")]
+TAGS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<TOOLCALL>", "</TOOLCALL>"]
+TAGS += [f"<|tool_call_{name}|>" for name in ("begin", "argument_begin", "end", "start")]
+TAGS += ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"]
 
 # Exporters disagree about what kind of token a tag is, and some vocabularies spell them in pieces.
 VOCABULARIES = {
@@ -44,6 +47,12 @@ WRITTEN = {
     "GRANITE_3": f"<|tool_call|>[{_OBJECT}]",
     "DEEPSEEK": _DEEPSEEK % f"find<｜tool▁sep｜>{_ARGUMENTS}",
     "DEEPSEEK_R1": _DEEPSEEK % f"function<｜tool▁sep｜>find\n```json\n{_ARGUMENTS}\n```",
+    "GLM": "<tool_call>find<arg_key>text</arg_key><arg_value>Oslo</arg_value>\n"
+    "<arg_key>count</arg_key>\n<arg_value>12</arg_value></tool_call>",
+    "KIMI": "<|tool_calls_section_begin|><|tool_call_begin|>functions.find:0"
+    f"<|tool_call_argument_begin|>{_ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>",
+    "NEMOTRON": f"<TOOLCALL>[{_OBJECT}]</TOOLCALL>",
+    "LFM": "<|tool_call_start|>[find(text='Oslo', count=12)]<|tool_call_end|>",
 }
 """The call `FOUND`, by the name of each format."""
 any_format = pytest.mark.parametrize(

@@ -83,7 +83,8 @@ def test_a_last_message_from_the_assistant_is_continued(name):
     chat = [Message("system", "Be brief."), HI, Message("assistant", "Well, I ")]
     text, closed = prompt(published(name), *chat), prompt(published(name), *chat, continue_last=False)
     assert text.endswith("Well, I ") and "Be brief." in text
-    assert len(closed.partition("Well, I")[2]) > 1
+    assert "<think>" not in text.rpartition("</think>")[2].rpartition("Hi")[2]
+    assert len(closed.partition("Well, I")[2]) > 1 or name == "NVIDIA-Nemotron-Nano-v2"  # which never closes it
     assert prompt(published(name), HI, Message("assistant")) == prompt(published(name), HI)
 
 

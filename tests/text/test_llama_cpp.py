@@ -48,9 +48,14 @@ _ENDINGS, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _SIGNS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORD = f"(?:{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*)"
+_NOT_HAN = r"[^\p{Han}]"
 OWN_PATTERNS = {
     "gpt-4o": [rf"{_WORD}{_ENDINGS}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"],
     "pixtral": [rf"{_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"],
+    "kimi-k2": [
+        rf"\p{{Han}}+|{_WORD.replace('{M}]', '{M}&&' + _NOT_HAN + ']')}{_ENDINGS}?"
+        rf"|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
+    ],
     "minicpm5": [r"\p{N}{1,3}", rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}+|{_SIGNS}[\r\n]*|{_SPACES}"],
     "deepseek-v3": [
         r"\p{N}{1,3}",
@@ -108,8 +113,9 @@ def test_special_tokens_in_real_vocabularies(name):
     assert tokenizer.encode_prompt(text) == llama_tokenize(public_file(name), text)
 
 
-@pytest.mark.parametrize("name", [name for pre in PRE_TOKENIZERS for name in pre.names])
+@pytest.mark.parametrize("name", [name for pre in PRE_TOKENIZERS for name in pre.names if name != "kimi-k2"])
 def test_pre_tokenizer(name, tmp_path):
+    """llama.cpp's own splitter for Kimi departs from the model's pattern, which the next test has."""
     if llama_build() < MENDED_BY.get(name, 0):
         pytest.skip(f"this llama.cpp predates the present {name}")
     # "hello" is a token that no merge leads to, which shows whether whole words skip the merges.

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.shared import shared_file
+from tests.text import replies
 from tests.text.vocabularies import byte_level, tokenizer_of
 from vkinfer.errors import VkinferError
 from vkinfer.text.reasoning import ReasoningSplitter
@@ -119,3 +120,10 @@ def test_switching_off_closes_what_a_template_always_opens():
     assert PLAIN.decode(template.encode(HI, think=False)) == "Hi<think>\n\n</think>\n\n"
     with pytest.raises(VkinferError, match="True, False or None"):
         template.encode(HI, think="no")
+
+
+@pytest.mark.parametrize("asked", [True, False])
+def test_granite_s_response_tags_go_only_if_its_template_asked_for_them(asked):
+    prompt = "write your response between <response></response> for each user query." if asked else "Hi"
+    reply = replies.dictated(replies.PLAIN, f"<think>Hm</think><response>Yes.</response>{replies.END}", prompt=prompt)
+    assert reply.parts == ("Hm", "Yes." if asked else "<response>Yes.</response>", [])

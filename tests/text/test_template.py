@@ -223,7 +223,7 @@ def test_ordinary_chats_are_tokenized_as_their_whole_text(name):
 
 @pytest.mark.parametrize("name", PUBLIC_TEMPLATES)
 def test_renders_as_transformers_does(name):
-    """The chat is changed only where the template would refuse it, or leave its tools out."""
+    """The chat is changed only where the template would refuse it, leave its tools or calls out, or show their ids."""
     template = ChatTemplate(undated(shared_file(f"templates/{name}")), TOKENIZER)
     for (messages, variables), expected in zip(CHATS, json.loads(RECORD.read_bytes())[name], strict=True):
         variables = {"add_generation_prompt": True} | SETTING | variables
@@ -233,5 +233,5 @@ def test_renders_as_transformers_does(name):
             continue
         text = template.run(messages, variables)
         assert digest(text) == expected
-        if "tools" not in variables or "Tells it" in text:
+        if "tools" not in variables or ("Tells it" in text and "Zürich" in text and "Return of" not in text):
             assert template.render(messages, **variables) == text

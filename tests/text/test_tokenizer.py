@@ -194,3 +194,8 @@ def test_lone_surrogates_are_refused(keys):
     with pytest.raises(VkinferError, match="surrogate") as refusal:
         tokenizer_of(keys).encode("a\udc80")
     assert str(refusal.value).isascii()
+
+
+@pytest.mark.parametrize(("controls", "stops"), [(["<|user|>", "<|observation|>"], 2), (["<|user|>"], 0)])
+def test_glm_ends_a_turn_by_opening_the_next_and_phi_does_not(controls, stops):
+    assert len(tokenizer_of(byte_level(controls=controls)).stop_tokens) == stops

@@ -1,6 +1,7 @@
 """A model writes a call as its template would, so what a published template renders must read back the same."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -14,7 +15,18 @@ from vkinfer.engine.events import CallArguments, CallEnd, CallStart, Logprobs
 from vkinfer.text.template import ChatTemplate
 from vkinfer.text.tool_calls import Tools
 from vkinfer.text.tool_formats import BARE_JSON as LLAMA
-from vkinfer.text.tool_formats import DEEPSEEK, GEMMA, GRANITE_3, HARMONY, MISTRAL, call_format
+from vkinfer.text.tool_formats import (
+    DEEPSEEK,
+    GEMMA,
+    GLM,
+    GRANITE_3,
+    HARMONY,
+    KIMI,
+    LFM,
+    MISTRAL,
+    NEMOTRON,
+    call_format,
+)
 from vkinfer.text.tool_formats import TAGGED_JSON as QWEN
 from vkinfer.text.tool_formats import TAGGED_XML as XML
 
@@ -57,6 +69,16 @@ arguments = st.fixed_dictionaries(
         ("openai-gpt-oss-120b", "<|start|>assistant"),
         ("mistralai-Mistral-Nemo-Instruct-2407", "[/INST]"),
         ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "<｜Assistant｜>"),
+        ("deepseek-ai-DeepSeek-V3.1", "</think>"),
+        ("GLM-4.6", "<|assistant|>\n"),
+        ("GLM-4.7-Flash", "<|assistant|></think>"),
+        ("moonshotai-Kimi-K2", "assistant<|im_middle|>"),
+        ("LFM2-8B-A1B", "<|im_start|>assistant\n"),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "<|im_start|>assistant\n"),
+        ("NVIDIA-Nemotron-Nano-v2", "<SPECIAL_11>Assistant\n"),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "[/INST]"),
+        ("ibm-granite-granite-4.0", "assistant<|end_of_role|>"),
+        ("Qwen3-VL", "<|im_start|>assistant\n"),
     ],
 )
 @settings(derandomize=True, deadline=None, max_examples=10, database=None)
@@ -68,6 +90,7 @@ def test_what_a_template_writes_reads_back(tokenizer, name, turn, arguments):
     messages.append({"role": "tool", "tool_call_id": "1", "content": "Done"})
     tools = [{"type": "function", "function": {"name": "find", "description": "Finds", "parameters": SCHEMA}}]
     reply = PLAIN.decode(template.encode(messages, tools=tools)).partition(turn)[2]
+    reply = re.sub(r"<\|observation\|>|<SPECIAL_12>|<\|end_of_text\|>", END, reply)  # ends that these vocabularies lack
     assert read(tokenizer, call_format(template.source), reply) == ("", "", [("find", arguments)])
 
 
@@ -121,6 +144,14 @@ def parameter(key, value, closer="</parameter>\n"):
     return f"<parameter={key}>\n{value}\n{closer}"
 
 
+def glm(key, value):
+    return f"<tool_call>find<arg_key>{key}</arg_key><arg_value>{value}</arg_value></tool_call>"
+
+
+def lfm(calls):
+    return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
+
+
 def as_object(**arguments):
     return json.dumps({"name": "find", "arguments": arguments})
 
@@ -168,6 +199,15 @@ def test_each_format(tokenizer, format, written):
         (MISTRAL, f"[TOOL_CALLS] [{as_object(count=1)}, {as_object(count=2)}]", [ONE, TWO]),
         (GRANITE_3, f"<|tool_call|>[{as_object(count=1)}, {as_object(count=2)}]", [ONE, TWO]),
         (DEEPSEEK, WRITTEN["DEEPSEEK"].replace("<｜tool▁calls▁end｜>", "\n") * 2, [OSLO[1]] * 2),
+        (GLM, CALL, [ONE]),
+        (GLM, "<tool_call>find</tool_call>\n" + glm("count", 2), [{}, TWO]),
+        (GLM, glm("text", "12"), [{"text": "12"}]),
+        (GLM, glm("text", "a</arg_value> b\n"), [{"text": "a</arg_value> b\n"}]),
+        (KIMI, WRITTEN["KIMI"].replace("functions.", "").replace("<|tool_calls_section_end|>", "") * 2, [OSLO[1]] * 2),
+        (NEMOTRON, f"<TOOLCALL>[{as_object(count=1)}, {as_object(count=2)}]", [ONE, TWO]),
+        (LFM, lfm("find(), find(exact=True, tags=['a', None],)"), [{}, {"exact": True, "tags": ["a", None]}]),
+        (LFM, lfm('find(text="it\'s (so), x=1")'), [{"text": "it's (so), x=1"}]),
+        (LFM, lfm(as_object(count=1)), [ONE]),
     ],
 )
 def test_a_call_with_one_reading_is_recovered(tokenizer, format, reply, calls):
@@ -182,6 +222,12 @@ def test_a_call_with_one_reading_is_recovered(tokenizer, format, reply, calls):
         (XML, "<tool_call>\n<function=find>\n<parameter=text>\nand so"),
         (XML, xml(parameter("count", 1) + "text: a\n")),
         (XML, xml(parameter("text", "a", "") + parameter("count", 1)).replace("find", "unknown")),
+        (GLM, "<tool_call>find<arg_key>text</arg_key><arg_value>a<arg_key>count"),
+        (GLM, "<tool_call>find<arg_key>text</arg_key><arg_value>and so"),
+        (GLM, "The tag <tool_call> opens a call."),
+        (LFM, lfm("find('Oslo')")),
+        (LFM, lfm("find(count=1 + 1)")),
+        (LFM, lfm("find(text='it's')")),
         (XML, "The tag <function=name> opens a call."),
         (QWEN, '<tool_call>{"name": "find", "count": 1}</tool_call>'),
         (QWEN, '<tool_call>{"name": "find", "arguments": {"count": 1}, "text": "a"}</tool_call>'),

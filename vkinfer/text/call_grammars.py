@@ -1,7 +1,7 @@
 """A grammar for each way in which models write calls of tools, in llguidance's dialect of Lark.
 
-llguidance compiles a schema by itself where arguments are JSON. Qwen's XML and Gemma's notation are not, so their
-schemas are translated here. That covers the usual keywords, and a finished call is checked against the rest.
+llguidance compiles a schema by itself where arguments are JSON. XML, Python's calls and Gemma's notation are not, so
+their schemas are translated here. That covers the usual keywords, and a finished call is checked against the rest.
 """
 
 import json
@@ -15,6 +15,13 @@ from vkinfer.text.call_parsers import (
     DEEPSEEK_CALLS,
     DEEPSEEK_CALLS_END,
     DEEPSEEK_SEPARATOR,
+    KIMI_ARGUMENTS,
+    KIMI_CALL,
+    KIMI_CALL_END,
+    KIMI_CALLS,
+    KIMI_CALLS_END,
+    LFM_CALLS,
+    LFM_CALLS_END,
     Functions,
 )
 from vkinfer.text.scanner import GEMMA_QUOTE
@@ -25,6 +32,7 @@ from vkinfer.text.schema_types import alternatives, types_of
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _PYTHON_WORDS = {"True": "boolean", "False": "boolean", "None": "null"}  # as templates show values to the model
 _ANYTHING = "(?s:.*)"
+_ANY_KEY, _NEWLINE = r"[^<>\n]+", "\n"
 _MOST_MEMBERS = 64  # a bit for each says whether it has been written
 
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -39,6 +47,10 @@ _FORMATS = {
     "email": r"[-+.a-zA-Z0-9_]+@[-a-zA-Z0-9]+(\.[-a-zA-Z0-9]+)*",
     "uri": "[a-zA-Z][-+.a-zA-Z0-9]*:[!#-;=?-Z_a-z~]*",
 }
+
+
+_Member = Callable[["Rules", str, Any, Schema], str]
+"""Gives the rule for one argument, from the pattern of its key (empty for any), its schema and the function's."""
 
 
 class Rules:
@@ -127,7 +139,7 @@ def deepseek(rules: Rules, functions: Functions) -> str:
 def tagged_xml(rules: Rules, functions: Functions) -> str:
     calls, as_json = [], {}
     for name, schema in functions.items():
-        if bodies := _xml_parameters(rules, schema):
+        if bodies := _parameters(rules, schema, _qwen_parameter):
             opening = _text(f"<function={name}>\n")
             calls.append(f'{opening} {bodies} "</function>"')
         else:
@@ -136,6 +148,36 @@ def tagged_xml(rules: Rules, functions: Functions) -> str:
     tagged = _any(filter(None, [bodies, as_json and _objects(rules, as_json)]))
     untagged = f' | {bodies} W? ("</tool_call>" W?)?' if calls else ""
     return f'("<tool_call>" W? {tagged} W? "</tool_call>" W?{untagged})+'
+
+
+def glm(rules: Rules, functions: Functions) -> str:
+    calls, as_json = [], {}
+    for name, schema in functions.items():
+        if bodies := _parameters(rules, schema, _glm_parameter):
+            calls.append(f"{_text(name)} W? {bodies}")
+        else:
+            as_json[name] = schema
+    calls += [f"W? {_objects(rules, as_json)} W?"] if as_json else []
+    return f'("<tool_call>" {_any(calls)} "</tool_call>" W?)+'
+
+
+def kimi(rules: Rules, functions: Functions) -> str:
+    call = _by_name(rules, functions, r"functions\.", f":[0-9]{{1,4}}{_literal(KIMI_ARGUMENTS)}")
+    return f'("{KIMI_CALLS}" W?)? ("{KIMI_CALL}" {call} "{KIMI_CALL_END}" W?)+ "{KIMI_CALLS_END}"?'
+
+
+def nemotron(rules: Rules, functions: Functions) -> str:
+    call = _objects(rules, functions)
+    return f'"<TOOLCALL>" W? "[" {call} ("," W? {call})* "]" W? "</TOOLCALL>"'
+
+
+def lfm(rules: Rules, functions: Functions) -> str:
+    calls = []
+    for name, schema in functions.items():
+        bodies = _parameters(rules, schema, _python_parameter, "/, ?/")
+        calls.append(f'{_text(name + "(")} {bodies} ")"' if bodies else _objects(rules, {name: schema}))
+    call = rules.named("python", lambda: _any(calls))
+    return f'"{LFM_CALLS}" "[" {call} (/, ?/ {call})* "]" "{LFM_CALLS_END}"'
 
 
 def gemma(rules: Rules, functions: Functions) -> str:
@@ -155,33 +197,59 @@ def _by_name(rules: Rules, functions: Functions, before: str, after: str) -> str
     return _any(f"{_regex(before + _literal(name) + after)} {rules.json(each)}" for name, each in functions.items())
 
 
-def _xml_parameters(rules: Rules, root: Schema) -> str:
-    """Empty if there are too many."""
+def _parameters(rules: Rules, root: Schema, member: _Member, separator: str = "") -> str:
+    """A function's arguments, in a notation that has each by itself. Empty if there are too many."""
     bodies = []
     for option in alternatives(root, root):
         required, optional, others = _members(option)
         if len(required) + len(optional) > _MOST_MEMBERS:
             return ""
-        groups = [
-            [_text(f"<parameter={key}>\n") + _xml_value(rules, schema, root) for key, schema in group.items()]
-            for group in (required, optional)
-        ]
-        free = rf"(/<parameter=[^<>\n]+>\n/ {_xml_value(rules, others, root)})*" if others is not False else ""
-        bodies.append(free or rules.any_order(groups[0], groups[1], ""))
+        if others is False:
+            groups = [[member(rules, _literal(key), each[key], root) for key in each] for each in (required, optional)]
+            bodies.append(rules.any_order(groups[0], groups[1], separator))
+        else:
+            free = member(rules, "", others, root)
+            bodies.append(f"({free} ({separator} {free})*)?")
     return _any(bodies) if bodies else ""
 
 
-def _xml_value(rules: Rules, schema: Any, root: Schema) -> str:
-    closer, options = _text("\n</parameter>\n"), []
+def _qwen_parameter(rules: Rules, key: str, schema: Any, root: Schema) -> str:
+    opening = _regex(rf"<parameter={key or _ANY_KEY}>\n")
+    return f"{opening} {_xml_value(rules, schema, root, '</parameter>', _NEWLINE)}"
+
+
+def _glm_parameter(rules: Rules, key: str, schema: Any, root: Schema) -> str:
+    opening = _regex(rf"<arg_key>{key or _ANY_KEY}</arg_key>\n?<arg_value>")
+    return f"{opening} {_xml_value(rules, schema, root, '</arg_value>', also_barred='<arg_key>')} W?"
+
+
+def _python_parameter(rules: Rules, key: str, schema: Any, root: Schema) -> str:
+    """Its value is JSON, or one of the simple values that Python writes otherwise."""
+    options = []
+    for option in alternatives(schema, root):
+        options.append(rules.json(option, root))
+        if "enum" in option:
+            options += [_text(repr(value)) for value in option["enum"] if str(value).isprintable()]
+            continue
+        options += [f'"{word}"' for word, kind in _PYTHON_WORDS.items() if kind in types_of(option)]
+        if "string" in types_of(option) and not _string_limits(option):
+            options.append(r"""/'([^'\\]|\\['"\\nrt])*'/""")
+    return f"{_regex((key or '[a-zA-Z_][-a-zA-Z0-9_]*') + '=')} {_any(options)}"
+
+
+def _xml_value(rules: Rules, schema: Any, root: Schema, tag: str, gap: str = "", also_barred: str = "") -> str:
+    """A value with no quotes, and the tag that closes it, which has a `gap` on both sides."""
+    closer, options = _text(gap + tag + gap), []
+    barred = [tag, also_barred] if also_barred else [tag]
     for option in alternatives(schema, root):
         kinds = types_of(option)
         if "enum" in option:
             texts = (value if isinstance(value, str) else json.dumps(value) for value in option["enum"])
-            options += [_text(f"{text}\n</parameter>\n") for text in texts]
+            options += [_text(text + gap + tag + gap) for text in texts]
         elif "string" in kinds and not _string_limits(option):
-            return _any([rules.terminal(_string({}, "</parameter>") + r' "</parameter>\n"')])
+            return _any([rules.terminal(f"{_string({}, *barred)} {_text(tag + gap)}")])
         else:
-            options += [rules.terminal(f"{_string(option, '</parameter>')} {closer}")] if "string" in kinds else []
+            options += [rules.terminal(f"{_string(option, *barred)} {closer}")] if "string" in kinds else []
             if others := sorted(kinds - {"string"}):
                 options.append(f"{rules.json({**option, 'type': others}, root)} {closer}")
             options += [f'"{word}" {closer}' for word, kind in _PYTHON_WORDS.items() if kind in kinds]
@@ -240,10 +308,11 @@ def _members(schema: Schema) -> tuple[dict[str, Any], dict[str, Any], Any]:
     return required, named, False if required or named else others
 
 
-def _string(schema: Schema, closer: str) -> str:
+def _string(schema: Schema, *closers: str) -> str:
     """The text of a string that has no escapes, and so can't hold what closes it."""
     limits = "".join(f" & {_regex(limit)}" for limit in _string_limits(schema))
-    return f"(/{_ANYTHING}/ & ~{_regex(_ANYTHING + _literal(closer) + _ANYTHING)}{limits})"
+    barred = "".join(f" & ~{_regex(_ANYTHING + _literal(closer) + _ANYTHING)}" for closer in closers)
+    return f"(/{_ANYTHING}/{barred}{limits})"
 
 
 def _string_limits(schema: Schema) -> list[str]:

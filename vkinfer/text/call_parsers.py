@@ -4,6 +4,7 @@ Each begins at a call's opener, and writes the arguments as JSON as soon as no f
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -28,6 +29,9 @@ Functions = Mapping[str, Schema]
 
 DEEPSEEK_CALLS, DEEPSEEK_CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 DEEPSEEK_CALL, DEEPSEEK_SEPARATOR, DEEPSEEK_CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+KIMI_CALLS, KIMI_CALLS_END = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+KIMI_CALL, KIMI_ARGUMENTS, KIMI_CALL_END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
+LFM_CALLS, LFM_CALLS_END = "<|tool_call_start|>", "<|tool_call_end|>"
 
 
 class Calls(Protocol):
@@ -125,6 +129,90 @@ def deepseek(scanner: Scanner, calls: Calls) -> Parse[None]:
         raise Malformed
     yield from scanner.take(DEEPSEEK_CALL_END)
     calls.end()
+
+
+def glm(scanner: Scanner, calls: Calls) -> Parse[None]:
+    """A name, and then each key and each value between tags. As in Qwen's XML, a string has no quotes."""
+    yield from scanner.expect("<tool_call>")
+    yield from scanner.spaces()
+    if (yield from scanner.sees("{", "[", "<function=")):
+        yield from tagged(scanner, calls)
+        return
+    name = yield from scanner.run(r"[^\s<]")
+    tag = yield from scanner.expect("<arg_key>", "</tool_call>")
+    calls.begin(name)
+    calls.write("{")
+    root, members = calls.functions.get(name, {}), Members(calls.write)
+    while tag == "<arg_key>":
+        key = (yield from scanner.run(r"[^<>\n]")).strip()
+        yield from scanner.expect("</arg_key>")
+        yield from scanner.expect("<arg_value>")
+        value = _XmlValue(members.begin(key), alternatives(parameters(root).get(key, {}), root))
+        tag = yield from _glm_text(scanner, value.add)
+        value.end()
+        members.end()
+    calls.write("}")
+    calls.end()
+
+
+def _glm_text(scanner: Scanner, write: Write) -> Parse[str]:
+    """A value's text, and the tag after it. Nothing is escaped, so its closer is text unless the call goes on."""
+    while (yield from scanner.until(write, "</arg_value>", "<arg_key>")) == "</arg_value>":
+        start = scanner.at - len("</arg_value>")
+        if (yield from scanner.ends_with("<arg_key>", "</tool_call>")):
+            return (yield from scanner.expect("<arg_key>", "</tool_call>"))
+        write(scanner.text[start : scanner.at])
+    raise Malformed  # a closer is missing, or the next key is a part of this value
+
+
+def kimi(scanner: Scanner, calls: Calls) -> Parse[None]:
+    yield from scanner.take(KIMI_CALLS)
+    yield from scanner.expect(KIMI_CALL)
+    id = (yield from scanner.run("[^<]")).strip()
+    yield from scanner.expect(KIMI_ARGUMENTS)
+    yield from _arguments(scanner, calls, re.sub(r"^functions\.|:\d+$", "", id))
+    if not (yield from scanner.ends_with(KIMI_CALL_END, KIMI_CALLS_END)):
+        raise Malformed
+    yield from scanner.take(KIMI_CALL_END)
+    calls.end()
+
+
+def nemotron(scanner: Scanner, calls: Calls) -> Parse[None]:
+    yield from scanner.expect("<TOOLCALL>")
+    yield from _json_list(scanner, calls)
+
+
+def lfm(scanner: Scanner, calls: Calls) -> Parse[None]:
+    """A list of calls in Python, with keyword arguments. A system prompt may ask these models for JSON instead."""
+    yield from scanner.expect(LFM_CALLS)
+    yield from scanner.expect("[")
+    first = True
+    while (yield from next_item(scanner, "]", first)):
+        yield from _json_call(scanner, calls) if (yield from scanner.sees("{")) else _python_call(scanner, calls)
+        if not (yield from scanner.ends_with(",", "]")):
+            raise Malformed
+        calls.end()
+        if scanner.at == len(scanner.text):
+            return
+        first = False
+    if first:
+        raise Malformed
+
+
+def _python_call(scanner: Scanner, calls: Calls) -> Parse[None]:
+    name = yield from scanner.run(r"[^\s(<\]]")
+    yield from scanner.expect("(")
+    calls.begin(name)
+    calls.write("{")
+    members = Members(calls.write)
+    while (yield from next_item(scanner, ")", first=not members.values)):
+        key = (yield from scanner.run(r"""[^=,()<"'\n]""")).strip()
+        yield from scanner.expect("=")
+        if not key:
+            raise Malformed
+        yield from read_value(scanner, members.begin(key))
+        members.end()
+    calls.write("}")
 
 
 def _arguments(scanner: Scanner, calls: Calls, name: str) -> Parse[None]:
@@ -234,7 +322,7 @@ def _xml_text(scanner: Scanner, write: Write, unseen: list[str] | None) -> Parse
 
 
 class _XmlValue:
-    """This format writes the string "1" and the number 1 alike, so only the schema tells them apart."""
+    """XML has the string "1" and the number 1 alike, so only the schema tells them apart."""
 
     def __init__(self, write: Write, options: list[Schema]) -> None:
         self._write, self._options, self._held = write, options, ""

@@ -82,7 +82,7 @@ class Fitter:
             else:
                 chat, variables = tool_turns.with_instructions(chat, tools, self._format), {**variables, "tools": None}
         if any(message.get("tool_calls") for message in chat):
-            chat = self._fit_calls(tool_turns.with_named_results(chat))
+            chat = self._fit_calls(self._identified(tool_turns.with_named_results(chat)))
         return self._fit_turns([_with_thinking(message) for message in chat], variables), variables
 
     def _try(self, chat: Chat, variables: Variables | None = None) -> str:
@@ -131,6 +131,9 @@ class Fitter:
 
     # Calls and results
 
+    def _identified(self, chat: Chat) -> Chat:
+        return tool_turns.with_names_in_ids(chat) if self._format.names_in_ids else chat
+
     def _fit_calls(self, chat: Chat) -> Chat:
         for change in self._changes_to_calls:
             chat = change(chat)
@@ -172,7 +175,7 @@ class Fitter:
         if all(m["role"] == roles[at % 2] and isinstance(m.get("content"), str) for at, m in enumerate(chat)):
             return chat
         expected: list[str] = []
-        marked = [_marked_message(message, expected) for message in chat]
+        marked = self._identified([_marked_message(message, expected) for message in chat])
         tried: list[Chat] = []
         for change, folds in self._changes_to_turns():
             if (changed := change(marked)) not in tried and changed:

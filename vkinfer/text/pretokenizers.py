@@ -1,7 +1,8 @@
 """How a byte-level vocabulary cuts text into the words that no token crosses.
 
 A GGUF file holds only its pre-tokenizer's name. The patterns are the ones that llama.cpp gives that name, so that
-both engines feed a model the same ids. `gpt-4o` and `tekken` have their models' own, which llama.cpp approximates.
+both engines feed a model the same ids. `gpt-4o`, `tekken` and `kimi-k2` have their models' own, which llama.cpp
+approximates.
 """
 
 import os
@@ -38,10 +39,11 @@ def _gpt4(digits: str, letters: str = r"\p{L}", after_signs: str = r"[\r\n]*") -
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+{after_signs}|{_SPACES}"
 
 
-def _camel_case(digits: str, suffix: str = "") -> str:
-    upper, lower = r"[\p{L}\p{M}--\p{Ll}]", r"[\p{L}\p{M}--[\p{Lu}\p{Lt}]]"  # what has no case counts as both
+def _camel_case(digits: str, suffix: str = "", after_signs: str = r"[\r\n/]*", apart: str = "") -> str:
+    """What has no case counts as both upper and lower case, unless it is `apart`."""
+    upper, lower = rf"[\p{{L}}\p{{M}}--[\p{{Ll}}{apart}]]", rf"[\p{{L}}\p{{M}}--[\p{{Lu}}\p{{Lt}}{apart}]]"
     word = rf"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
-    return rf"{word}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    return rf"{word}|{digits}| ?[^\s\p{{L}}\p{{N}}]+{after_signs}|{_SPACES}"
 
 
 _DEEPSEEK_ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff--\s]+"
@@ -61,6 +63,7 @@ _DEEPSEEK_V3 = (
     r"[[:punct:]&&[!-~]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
     rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
 )
+_KIMI = r"\p{Han}+|" + _camel_case(r"\p{N}{1,3}", f"(?:{_CONTRACTION})?", r"[\r\n]*", apart=r"\p{Han}")
 
 PRE_TOKENIZERS = (
     PreTokenizer(("default",), (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
@@ -81,6 +84,7 @@ PRE_TOKENIZERS = (
     PreTokenizer(("qwen35",), (_gpt4(r"\p{N}", letters=r"\p{L}\p{M}"),)),
     PreTokenizer(("gpt-4o", "llama4", "kanana2", "minimax-m2"), (_camel_case(r"\p{N}{1,3}", f"(?:{_CONTRACTION})?"),)),
     PreTokenizer(("tekken", "pixtral"), (_camel_case(r"\p{N}"),), whole_words=True, add_bos=True),
+    PreTokenizer(("kimi-k2",), (_KIMI,), whole_words=True),
     PreTokenizer(
         ("gpt-2", "mpt", "phi-2", "olmo", "jais", "gigachat", "mellum", "exaone4", "trillion", "a.x-4.0"), (_GPT2,)
     ),

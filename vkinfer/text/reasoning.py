@@ -8,7 +8,8 @@ Models mark their reasoning in one of four ways:
     <|channel|>analysis<|message|>REASONING<|end|><|start|>assistant<|channel|>final<|message|>ANSWER   (gpt-oss)
 
 Only a tag that begins the reply opens reasoning, so an answer is free to mention one. Gemma 4 is the exception:
-it may think again in the middle of an answer, or close a thought that it never opened.
+it may think again in the middle of an answer, or close a thought that it never opened. Granite 3.3 is asked to put
+its answer between <response> and </response>, which then go too.
 """
 
 from collections.abc import Sequence
@@ -57,6 +58,9 @@ _EXITS: dict[_State, dict[str, _State]] = {
     _State.MESSAGE: {"<|end|>": _State.HEADER},
     _State.ANSWER: {},
 }
+_WRAPPER = {"<response>": _State.ANSWER, "</response>": _State.ANSWER}
+_GRANITES_REQUEST = "<response></response> for each user query."
+_DEFAULT_SYSTEM_TOKENS = 512  # more than its own system prompt has, which ends with that
 _REASONING = (_State.THINK, _State.BRACKETS, _State.THOUGHT, _State.ANALYSIS)
 _ANSWER = (_State.MESSAGE, _State.ANSWER, _State.BETWEEN_THOUGHTS)
 
@@ -86,6 +90,7 @@ class ReasoningSplitter:
     ) -> None:
         self._literal = literal_answer
         self._is_gemma = "<channel|>" in tokenizer.vocabulary.specials or "<|turn>" in tokenizer.decode(prompt[-64:])
+        self._is_wrapped = _GRANITES_REQUEST in tokenizer.decode(prompt[:_DEFAULT_SYSTEM_TOKENS])
         self._vocabulary = tokenizer.vocabulary
         self._state = _State.START if begun else _state_after(tokenizer, prompt)
         self.held = ""
@@ -144,7 +149,9 @@ class ReasoningSplitter:
 
     @property
     def _exits(self) -> dict[str, _State]:
-        return {} if self._literal and self.in_answer else _EXITS[self._state]
+        if self._literal and self.in_answer:
+            return {}
+        return _WRAPPER if self._is_wrapped and self._state is _State.ANSWER else _EXITS[self._state]
 
     def _read(self, text: str) -> None:
         text = self.held + text

@@ -113,6 +113,7 @@ class ChatTemplate:
             text, found, _ = text.rpartition(_CONTINUED)
             if not found:
                 raise VkinferError("This model's chat template can't continue a message. End the chat with the user's.")
+            text = re.sub(r"<think>\s*\Z", "<think></think>", text)  # an answer goes on, whatever the template opens
         elif begun:
             text = re.sub(r"<think>\s*(</think>\s*)?\Z", "", text)
         if shield:

@@ -1,7 +1,7 @@
 """How each family of models writes a call of a tool.
 
 <tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>                             (Qwen2.5, Qwen3, Granite 4)
-<tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>        (Qwen3.5, Qwen3-Coder)
+<tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>        (Qwen3.5, Nemotron 3)
 {"name": "f", "parameters": {"x": 1}}                                                       (Llama 3)
 <|tool_call>call:f{x:1,y:<|"|>text<|"|>}<tool_call|>                                        (Gemma 4)
 <|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x": 1}<|call|>           (gpt-oss)
@@ -10,10 +10,16 @@
 <|tool_call|>[{"name": "f", "arguments": {"x": 1}}]                                         (Granite 3)
 <｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{"x": 1}\n```<｜tool▁call▁end｜>     (DeepSeek R1 and V3)
 <｜tool▁call▁begin｜>f<｜tool▁sep｜>{"x": 1}<｜tool▁call▁end｜>                              (DeepSeek V3.1)
+<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>                        (GLM)
+<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"x": 1}<|tool_call_end|>       (Kimi K2)
+<TOOLCALL>[{"name": "f", "arguments": {"x": 1}}]</TOOLCALL>                                 (Nemotron Nano 2)
+<|tool_call_start|>[f(x=1)]<|tool_call_end|>                                                (LFM2)
 """
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from vkinfer.text import call_grammars as grammars
 from vkinfer.text import call_parsers as parsers
@@ -23,10 +29,27 @@ from vkinfer.text.call_parsers import (
     DEEPSEEK_CALLS,
     DEEPSEEK_CALLS_END,
     DEEPSEEK_SEPARATOR,
+    KIMI_ARGUMENTS,
+    KIMI_CALL,
+    KIMI_CALL_END,
+    KIMI_CALLS,
+    KIMI_CALLS_END,
+    LFM_CALLS,
+    LFM_CALLS_END,
     Calls,
     Functions,
 )
 from vkinfer.text.scanner import GEMMA_QUOTE, Parse, Scanner
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _as_keywords(arguments: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{key}={_as_json(value) if isinstance(value, str) else value}" for key, value in arguments.items()
+    )
 
 
 @dataclass(frozen=True)
@@ -44,6 +67,10 @@ class CallFormat:
     """Whether only the start of an answer can open a call, and only a function's name shows that it is one."""
     in_header: bool = False
     """Whether a call opens in the header of a message rather than in its text."""
+    spell: Callable[[Mapping[str, Any]], str] = _as_json
+    """Writes the ARGUMENTS of `shape`."""
+    names_in_ids: bool = False
+    """Whether the model knows a call by an id that has the function's name, as in functions.NAME:0."""
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -95,11 +122,42 @@ DEEPSEEK = CallFormat(
     (DEEPSEEK_CALLS_END,),
 )
 DEEPSEEK_R1 = replace(DEEPSEEK, shape=_DEEPSEEK_SHAPE % f"function{DEEPSEEK_SEPARATOR}NAME\n```json\nARGUMENTS\n```")
+GLM = replace(
+    TAGGED_JSON,
+    parse=parsers.glm,
+    grammar=grammars.glm,
+    other_tags=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+)
+KIMI = CallFormat(
+    (KIMI_CALLS, KIMI_CALL),
+    parsers.kimi,
+    grammars.kimi,
+    f"{KIMI_CALLS}{KIMI_CALL}functions.NAME:0{KIMI_ARGUMENTS}ARGUMENTS{KIMI_CALL_END}{KIMI_CALLS_END}",
+    (KIMI_ARGUMENTS, KIMI_CALL_END),
+    (KIMI_CALLS_END,),
+    names_in_ids=True,
+)
+NEMOTRON = CallFormat(
+    ("<TOOLCALL>",), parsers.nemotron, grammars.nemotron, f"<TOOLCALL>[{_OBJECT}]</TOOLCALL>", (), ("</TOOLCALL>",)
+)
+LFM = CallFormat(
+    (LFM_CALLS,),
+    parsers.lfm,
+    grammars.lfm,
+    f"{LFM_CALLS}[NAME(ARGUMENTS)]{LFM_CALLS_END}",
+    leftovers=(LFM_CALLS_END,),
+    spell=_as_keywords,
+)
 
 # What a template's source must all contain. The first that fits counts.
 _BY_SIGNS = {
     ("<|tool_call>",): GEMMA,
     ("<tool_call>", "<function="): TAGGED_XML,
+    ("<tool_call>", "<arg_key>"): GLM,
+    (KIMI_CALL,): KIMI,
+    ("<TOOLCALL>",): NEMOTRON,
+    (LFM_CALLS,): LFM,
+    ("<|im_start|>", "List of tools: "): LFM,  # some of its templates never write a call
     ("<|tool_call|>",): GRANITE_3,
     ("<tool_call>",): TAGGED_JSON,
     ("<|call|>",): HARMONY,

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from vkinfer.text.tool_formats import CallFormat
@@ -16,7 +17,7 @@ Tool = Mapping[str, Any]
 def with_instructions(chat: Chat, tools: Sequence[Tool], format: CallFormat) -> Chat:
     """The system prompt lists the tools, and says how to call one."""
     listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    example = format.shape.replace("NAME", "function_name", 1).replace("ARGUMENTS", '{"parameter": "value"}', 1)
+    example = format.shape.replace("NAME", "function_name").replace("ARGUMENTS", format.spell({"parameter": "value"}))
     text = f"You can call these functions:\n{listed}\n\nTo call one, write this, and wait for its result:\n{example}"
     if chat[0]["role"] == "system":
         return [{**chat[0], "content": joined(chat[0].get("content"), text)}, *chat[1:]]
@@ -53,6 +54,21 @@ def with_short_ids(chat: Chat) -> Chat:
         return {**message, "tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
 
     return [changed(message) for message in chat]
+
+
+def with_names_in_ids(chat: Chat) -> Chat:
+    """Kimi's templates show only a call's id, which the model expects to be functions.NAME:NUMBER."""
+    changed: list[Message] = []
+    numbers = count()
+    for message, results in _rounds(chat):
+        calls = [{**c, "id": f"functions.{c['function'].get('name')}:{next(numbers)}"} for c in _calls(message)]
+        changed.append({**message, "tool_calls": calls} if calls else message)
+        changed += [{**result, "tool_call_id": c["id"]} for c, result in zip(calls, results, strict=True) if result]
+    return changed
+
+
+def _calls(message: Message) -> Sequence[Message]:
+    return message.get("tool_calls") or ()
 
 
 def with_named_results(chat: Chat) -> Chat:
@@ -100,7 +116,7 @@ def calls_as_text(chat: Chat, format: CallFormat) -> Chat:
     def written(call: Message) -> str:
         name, arguments = call["function"].get("name"), call["function"].get("arguments", {})
         before, after = format.shape.split("ARGUMENTS")
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        text = arguments if isinstance(arguments, str) else format.spell(arguments)
         return before.replace("NAME", str(name), 1) + text + after
 
     def changed(message: Message) -> Message:

@@ -30,6 +30,7 @@ _ENDINGS = frozenset(
         *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
         *("<|end|>", "<|return|>", "<|call|>"),  # Phi, gpt-oss
         *("<｜end▁of▁sentence｜>", "<EOT>", "<end_of_utterance>"),  # DeepSeek, Code Llama, SmolVLM
+        *("<|observation|>", "[EOS]", "[EOT]"),  # GLM, Kimi
         *("<|file_sep|>", "<|repo_name|>", "<|fim_pad|>", "<|file_separator|>"),  # what follows a file: Qwen, CodeGemma
         *("<file_sep>", "<repo_name>", "<fim_pad>"),  # StarCoder
     }
@@ -116,6 +117,8 @@ class Vocabulary:
         spelled = {text: token for text, token in known.items() if text in _ENDINGS}
         if "<|return|>" in spelled:
             spelled.pop("<|end|>", None)  # gpt-oss ends its reasoning with it, and then answers
+        if "<|observation|>" in spelled and "<|user|>" in self.tokens:
+            spelled["<|user|>"] = self.tokens.index("<|user|>")  # GLM ends a turn by opening the next
         if self.tokens[2:3] == ["</s>"]:
             spelled["</s>"] = 2  # where SentencePiece puts its own end; anywhere else it is an HTML tag
         named = (self.eos, self._named(metadata, "eot"), self._named(metadata, "eom"))

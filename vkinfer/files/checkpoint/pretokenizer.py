@@ -1,5 +1,7 @@
 """GGUF stores how text is split before BPE as a name. This finds the name for a tokenizer.json's definition."""
 
+import re
+
 from vkinfer.errors import VkinferError
 from vkinfer.files.checkpoint.reader import Json
 
@@ -12,6 +14,16 @@ _TEKKEN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# DeepSeek's have long lists of other alphabets' characters, for each of which … stands.
+_DEEPSEEK_LLM = r"[\r\n]", r"\s?[A-Za-z…]+", r"\s?[!-/:-~…]+", r"\s+$", "[…]+", "single digits"
+_DEEPSEEK_V3 = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 _NAMES: dict[tuple[str, ...], str] = {
     ("GPT-2's words",): "gpt-2",
@@ -20,6 +32,9 @@ _NAMES: dict[tuple[str, ...], str] = {
     (_LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}"),): "qwen2",
     (f"only {_LLAMA3}",): "dbrx",
     (_TEKKEN,): "tekken",
+    (_QWEN35,): "qwen35",
+    _DEEPSEEK_LLM: "deepseek-llm",
+    (r"\p{N}{1,3}", "[…]+", _DEEPSEEK_V3): "deepseek-v3",
 }
 
 
@@ -70,7 +85,7 @@ def _splits(definition: Json | None) -> list[str]:
         case {"type": "Sequence", "pretokenizers": steps}:
             return [split for step in steps for split in _splits(step)]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-            return [pattern]
+            return [re.sub(r"([^\0-~](-[^\0-~])?)+", "…", pattern).replace("\r", r"\r").replace("\n", r"\n")]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
             return [f"only {pattern}"]
         case {"type": "Digits", "individual_digits": True}:

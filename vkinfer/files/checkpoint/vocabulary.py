@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gguf import GGUFWriter, TokenType
@@ -38,6 +38,9 @@ def describe_vocabulary(checkpoint: Checkpoint, writer: GGUFWriter) -> None:
         model = _read_sentencepiece(checkpoint.require("tokenizer.model"))
         tokens, space_prefix = _pieces(model), space_prefix and model.Normalize("a") != "a"
     _mark_added_tokens(tokens, definition, settings, checkpoint.json("added_tokens.json"))
+    if not byte_level:  # Gemma's runs of spaces, which are looked for in the text as it is typed
+        runs = {id: token for id, token in tokens.items() if token.type == TokenType.USER_DEFINED}
+        tokens |= {id: replace(token, text=token.text.replace("▁", " ")) for id, token in runs.items()}
 
     # The embedding often has spare rows, to make its height a round number. GGUF wants a token for each.
     size = checkpoint.config["vocab_size"]
