@@ -308,9 +308,7 @@ class Attention:
         """The sizes of tile for scalar attention, the best first. The later ones take less shared memory."""
         capabilities, dims = workspace.capabilities, self.dims
         lanes = min(head_lanes(dims), capabilities.narrow_subgroup_size or 32)
-        # Each octet of a query takes 16 registers. Four fit in a thread, but only two on GPUs such as Apple's.
-        roomy = capabilities.cpu or _vendor(workspace) in (Vendor.NVIDIA, Vendor.AMD, Vendor.INTEL)
-        most_queries = max((4 if roomy else 2) // power_of_two_from(_pieces(dims, lanes)), 1)
+        most_queries = self._most_queries(lanes, workspace)
         sharing = self.heads.count // self.heads.kv_count
         queries = min(power_of_two_from(sharing), lanes, most_queries)
         if capabilities.cpu:
@@ -328,6 +326,11 @@ class Attention:
             return [ScalarTile(size, lanes, 1, ahead=True) for size in sizes]
         splits = divide_up(2 * capabilities.cores, self.heads.kv_count * divide_up(sharing, queries))
         return [ScalarTile(size, lanes, queries, splits=splits) for size in sizes]
+
+    def _most_queries(self, lanes: int, workspace: Workspace) -> int:
+        """Each octet of a query takes 16 registers. Four fit in a thread, but only two on GPUs such as Apple's."""
+        roomy = workspace.capabilities.cpu or _vendor(workspace) in (Vendor.NVIDIA, Vendor.AMD, Vendor.INTEL)
+        return max((4 if roomy else 2) // power_of_two_from(_pieces(self.dims, lanes)), 1)
 
     def _fitting(self, tiles: Iterable[AnyTile], workspace: Workspace) -> list[AnyTile]:
         return [tile for tile in dict.fromkeys(tiles) if tile.fits(self.dims, workspace.capabilities)]
@@ -354,9 +357,9 @@ class LatentAttention(Attention):
         capabilities = workspace.capabilities
         if capabilities.coopmat is None or not (capabilities.matrix_attention and self._in_halves):
             return []
-        # A latent of 512 takes about 70 registers for each matrix of queries in eight subgroups. NVIDIA and AMD give a
-        # thread 256, and Intel half as many.
-        subgroups, tallest = (16, 1) if _vendor(workspace) == Vendor.INTEL else (8, 3)
+        # In eight subgroups, a latent of 512 takes 52 registers for each matrix of queries, and 72 on RDNA3. NVIDIA and
+        # AMD give a thread 256, and Intel half as many.
+        subgroups, tallest = {Vendor.NVIDIA: (8, 3), Vendor.INTEL: (16, 1)}.get(_vendor(workspace), (8, 2))
         subgroup = capabilities.narrow_subgroup_size or capabilities.subgroup_size
         tiles = [LatentTile(capabilities.coopmat, subgroups, height, subgroup) for height in range(tallest, 0, -1)]
         tiles = [tile for tile in tiles if tile.suits(self.dims, self.heads.value_size, capabilities)]
@@ -371,6 +374,16 @@ class LatentAttention(Attention):
         if not self.deep:
             return max(min(splits, _MOST_SHALLOW_SPLITS), 1)
         return splits if splits >= (8 if self.sequences > 1 else 1) else 1
+
+    def _most_queries(self, lanes: int, workspace: Workspace) -> int:
+        """Values take no registers of their own, which on the roomiest GPUs leaves enough for a second query."""
+        roomy = _vendor(workspace) in (Vendor.NVIDIA, Vendor.AMD)
+        return max(super()._most_queries(lanes, workspace), 2 if roomy else 1)
+
+    def _varied(self, tile: ScalarTile, workspace: Workspace) -> ScalarVariant:
+        if _vendor(workspace) in (Vendor.AMD, Vendor.INTEL):
+            return super()._varied(tile, workspace)
+        return tile.varied(strided=True, rolled=True, ahead=False)  # four whole keys overflow Apple's registers
 
     def _may_use_matrices(self, capabilities: Capabilities) -> bool:
         return False  # the kernels for ordinary heads would compute each score several times
