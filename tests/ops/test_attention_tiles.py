@@ -8,9 +8,16 @@ import pytest
 
 from tests.gpu import described
 from vkinfer.gpu.capabilities import capabilities
-from vkinfer.ops.attention_tiles import Attention, CoopmatAttentionTile, FragmentTile, ScalarTile
+from vkinfer.ops.attention_tiles import (
+    Attention,
+    CoopmatAttentionTile,
+    FragmentTile,
+    LatentAttention,
+    LatentTile,
+    ScalarTile,
+)
 from vkinfer.ops.formats import KV_FORMATS
-from vkinfer.ops.kv_cache import Heads
+from vkinfer.ops.kv_cache import Heads, LatentHeads
 
 HEADS = Heads(32, 8, 128)
 DECODE, DEEP, BATCH, PROMPT = (1, False), (1, True), (1, False, 64), (512, False)
@@ -78,3 +85,17 @@ def test_every_head_gets_workgroups_of_whole_subgroups(name):
                 )
                 assert subgroup in on.capabilities.subgroup_sizes and threads % subgroup == 0
                 assert threads <= on.capabilities.most_threads(subgroup)
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_latent_attention_has_matrices_for_every_kind_of_row_or_for_none(name):
+    on = workspace(name, shared_memory=49152 if name in ("Ada", "RDNA3", "Xe2") else 32768)
+    shapes = [
+        LatentHeads(20, 1, 576, latent=512),
+        LatentHeads(128, 1, 576, latent=512),
+        LatentHeads(4, 1, 40, latent=32),
+    ]
+    for heads, (kv_type, kv_format) in product(shapes, KV_FORMATS.items()):
+        problems = [LatentAttention(heads, kv_format, *step) for step in (DECODE, DEEP, BATCH, PROMPT)]
+        kinds = {isinstance(tile, LatentTile) for each in problems for tile in (each.default(on), *each.candidates(on))}
+        assert kinds == {on.capabilities.matrix_attention and kv_type != "bf16"}

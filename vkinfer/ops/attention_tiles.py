@@ -359,7 +359,8 @@ class LatentAttention(Attention):
             return []
         # In eight subgroups, a latent of 512 takes 52 registers for each matrix of queries, and 72 on RDNA3. NVIDIA and
         # AMD give a thread 256, and Intel half as many.
-        subgroups, tallest = {Vendor.NVIDIA: (8, 3), Vendor.INTEL: (16, 1)}.get(_vendor(workspace), (8, 2))
+        vendor = _vendor(workspace)
+        subgroups, tallest = (32, 1) if vendor == Vendor.INTEL else (8, 3 if vendor == Vendor.NVIDIA else 2)
         subgroup = capabilities.narrow_subgroup_size or capabilities.subgroup_size
         tiles = [LatentTile(capabilities.coopmat, subgroups, height, subgroup) for height in range(tallest, 0, -1)]
         tiles = [tile for tile in tiles if tile.suits(self.dims, self.heads.value_size, capabilities)]
