@@ -17,6 +17,7 @@ from vkinfer.ops.formats import GROUP
 from vkinfer.ops.matmul import Matmul
 from vkinfer.ops.matvec import Selection, matvec
 from vkinfer.ops.norm import Norm
+from vkinfer.ops.rotate import rotated
 from vkinfer.ops.routing import Router, Routing
 from vkinfer.ops.staging import Input, Order, operand_for
 from vkinfer.ops.step import Rows, Step
@@ -44,7 +45,7 @@ def into_experts(
     """Takes each token through a linear layer of each of its experts. The epilogue gets a row for each choice."""
     epilogue = epilogue.after("ExpertBiased", experts.biases, routing.chosen, sizes=(experts.rows,))
     epilogue = epilogue.after("ExpertScaled", experts.scales, routing.chosen)
-    input = Input(name, x, norm)
+    input = Input(name, *rotated(step, x, norm, experts.rotation))
     if routing.tokens > 1:
         _by_expert(step, input, experts, routing, epilogue)
     else:
@@ -57,6 +58,7 @@ def out_of_experts(step: Step, name: str, hidden: Rows, experts: Experts, routin
 
     The epilogue gets each token's sum.
     """
+    hidden, _ = rotated(step, hidden, None, experts.rotation, routing.used)
     sizes = experts.rows, routing.used
     epilogue = epilogue.after("MixtureBiased", experts.biases, routing.chosen, routing.weights, sizes=sizes)
     if routing.tokens == 1:
