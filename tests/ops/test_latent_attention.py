@@ -7,6 +7,7 @@ import pytest
 
 from tests.ops.test_attention import FLOATS, HALVES, ROUNDING, decoded, force, new_cache
 from tests.ops.test_attention_coopmat import emulated
+from tests.ops.test_linear import BYTE_BLOCKS
 from tests.rig import error, open_rig, random_tensor, read
 from vkinfer.gpu.description import MatrixShape
 from vkinfer.ops import epilogues
@@ -221,6 +222,7 @@ def test_a_prompts_row_keeps_its_bits_in_any_step(needs):
         ("F16", 6, 20, 16, True, None),
         ("Q8_0", 70, 192, 64, False, None),
         pytest.param("Q5_0", 70, 192, 32, False, "fragments", marks=pytest.mark.slow),
+        pytest.param("Q4_K", 34, 512, 32, False, "fragments", marks=pytest.mark.slow),
         pytest.param("Q4_K", 34, 512, 64, False, "coopmat", marks=pytest.mark.slow),
     ],
 )
@@ -233,5 +235,6 @@ def test_each_head_has_its_own_matrix(format, rows, columns, count, decodes, nee
         head_linear(step, "test", inputs, heads, rig.loader.stacked(tensor), epilogues.store(y))
         rig.run(step.stages)
         expected = np.einsum("thc,hrc->thr", x, weights.reshape(heads, rows, columns)).reshape(used, -1)
-        assert error(read(y)[:used], expected) < (FLOATS if count <= 8 else HALVES)
+        in_bytes = step.stages[-1].kernels[0].path.stem == "matmul_int8"
+        assert error(read(y)[:used], expected) < (FLOATS if count <= 8 else BYTE_BLOCKS if in_bytes else HALVES)
         assert np.isnan(read(y)[used:]).all()
