@@ -1,0 +1,176 @@
+// Mamba-2 for prompts, in its chunked form (SSD, section 6 of https://arxiv.org/abs/2405.21060). A workgroup has a strip
+// of one head of one prompt. With decay(s, t) for all that happens after token s up to token t, a chunk does
+//     output[t] = decay(start, t) S c[t] + the sum over s <= t of (c[t] . b[s]) decay(s, t) dt[s] x[s] + skip * x[t]
+//     S = decay(start, end) S + the sum over s of decay(s, end) dt[s] x[s] b[s]^T.
+// These are three products of matrices, in which no token waits for another. Only S passes from chunk to chunk.
+//
+// A thread has two roles. To move data it is at a `token` and a `column` of the workgroup's square, which coalesces its
+// accesses. To multiply it is a `lane` of a `pair` of rows of S: it sums over its own part of them for every token, and the
+// lanes then trade sums until each has the whole of one token's.
+import common.mamba;
+import common.reduce;
+import common.subgroup;
+
+/// Whether b and c take turns in one tile, since shared memory has no room for both.
+extern static const bool ONE_TILE;
+
+struct Arguments
+{
+    Mamba layer;
+    Prepared prepared;
+    float* output;
+};
+[vk::push_constant] Arguments arguments;
+
+static const uint TILE = LANES * QUADS * LANES;
+static const uint B_AT = ONE_TILE ? 0 : TILE;
+/// Two more than a token has, which spreads the lanes over the banks.
+static const uint PITCH = LANES + 2;
+
+/// [c, b][token][quad][lane]
+groupshared float4 tiles[B_AT + TILE];
+/// [token][pair]: x, and what the token adds to S at the chunk's end for each unit of b.
+groupshared float4 inputs[THREADS];
+/// [s][t]: what output[t] gets of x[s].
+groupshared float mixing[THREADS];
+/// [t]: decay(start, t).
+groupshared float fading[LANES];
+groupshared float2 results[LANES * PITCH];
+groupshared float2 traded[THREADS];
+
+/// A thread's share of a chunk, on its way from memory.
+struct Share
+{
+    float4 b[QUADS];
+    float4 c[QUADS];
+    float2 x;
+    float2 gates;
+    float overlap;
+    /// dt, which is 0 past the prompt's end, and log decay(start, ...) of the thread's token, its column and the end.
+    float step;
+    float3 decays;
+
+    __init(uint first, uint last, uint head, uint input, uint token, uint column)
+    {
+        let prepared = arguments.prepared;
+        let row = min(first + token, last);
+        let group = head / (HEADS / GROUPS);
+        [ForceUnroll]
+        for (uint quad = 0; quad < QUADS; quad++)
+        {
+            b[quad] = load4(prepared.group(row, group) + 4 * (quad * LANES + column));
+            c[quad] = load4(prepared.group(row, group) + PADDED + 4 * (quad * LANES + column));
+        }
+        x = load2(prepared.inputs(row) + input);
+        gates = arguments.layer.projections.gates(row, input);
+        overlap = prepared.overlaps(row, group)[column];
+        let own = load2(prepared.step(row, head));
+        step = own.x;
+        decays = float3(own.y, prepared.step(min(first + column, last), head)[1], prepared.step(min(first + LANES - 1, last), head)[1]);
+    }
+
+    void publish(bool exists, float skip, uint token, uint column)
+    {
+        let dt = exists ? step : 0;
+        inputs[token * LANES + column] = float4(x, x * (dt * exp(decays.z - decays.x)));
+        mixing[token * LANES + column] = column < token ? 0 : overlap * exp(decays.y - decays.x) * dt + (column == token ? skip : 0);
+        if (token == 0)
+            fading[column] = exp(decays.y);
+    }
+}
+
+void fill(uint at, float4 quads[QUADS], uint token, uint column)
+{
+    [ForceUnroll]
+    for (uint quad = 0; quad < QUADS; quad++)
+        tiles[at + (token * QUADS + quad) * LANES + column] = quads[quad];
+}
+
+/// Each lane gives half of its sums to the lane whose number differs in BIT, and gets that one's other half.
+[ForceInline]
+void trade<let BIT : uint, let SPAN : uint>(inout float2 sums[LANES], uint thread)
+{
+    let odd = (thread / 2 & BIT) != 0;
+    [ForceUnroll]
+    for (uint t = 0; t < LANES; t += 2 * BIT)
+        sums[t] = (odd ? sums[t + BIT] : sums[t]) + exchange<SPAN>(odd ? sums[t] : sums[t + BIT], 2 * BIT, thread, traded);
+}
+
+/// S c[lane], for the thread's pair.
+[ForceInline]
+float2 recall(Matrix matrix, uint lane, uint thread)
+{
+    float2 sums[LANES];
+    [ForceUnroll]
+    for (uint t = 0; t < LANES; t++)
+    {
+        sums[t] = 0;
+        [ForceUnroll]
+        for (uint quad = 0; quad < QUADS; quad++)
+            sums[t] = matrix.recall(quad, tiles[(t * QUADS + quad) * LANES + lane], sums[t]);
+    }
+    trade<1, 4>(sums, thread);
+    trade<2, 8>(sums, thread);
+    trade<4, 16>(sums, thread);
+    trade<8, 32>(sums, thread);
+    return sums[0];
+}
+
+[numthreads(THREADS, 1, 1)]
+void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
+{
+    let thread = threadIndex(localIndex);
+    let layer = arguments.layer;
+    let strip = workgroup.x;
+    let head = workgroup.y;
+    let token = thread / LANES;
+    let column = thread % LANES;
+    let moved = pairInput(head, strip, column);
+    // Neighbouring threads are one lane of two pairs, since NVIDIA's GPUs serve their equal loads of a quad as one.
+    let lane = thread / 2 % LANES;
+    let pair = thread / (2 * LANES) * 2 + thread % 2;
+    let skip = layer.head(head).skip;
+    let prompt = layer.sequences.prompt(workgroup.z);
+    if (prompt.rows == 0)
+        return;
+    let last = prompt.firstRow + prompt.rows - 1;
+    let kept = layer.matrix(layer.sequences.states[prompt.sequence], pairInput(head, strip, pair), lane);
+    var share = Share(prompt.firstRow, last, head, moved, token, column);
+    var matrix = Matrix(kept, prompt.start == 0);
+
+    [loop]
+    for (uint first = prompt.firstRow; first <= last; first += LANES)
+    {
+        let current = share;
+        current.publish(first + token <= last, skip, token, column);
+        fill(0, current.c, token, column);
+        if (!ONE_TILE)
+            fill(B_AT, current.b, token, column);
+        share = Share(first + LANES, last, head, moved, token, column);
+        GroupMemoryBarrierWithGroupSync();
+
+        var result = recall(matrix, lane, thread) * fading[lane];
+        if (ONE_TILE)
+        {
+            GroupMemoryBarrierWithGroupSync();
+            fill(B_AT, current.b, token, column);
+            GroupMemoryBarrierWithGroupSync();
+        }
+        matrix.decay(fading[LANES - 1]);
+        [ForceUnroll]
+        for (uint s = 0; s < LANES; s++)
+        {
+            let input = inputs[s * LANES + pair];
+            result = fma(input.xy, mixing[s * LANES + lane], result);
+            [ForceUnroll]
+            for (uint quad = 0; quad < QUADS; quad++)
+                matrix.add(quad, input.zw, tiles[B_AT + (s * QUADS + quad) * LANES + lane]);
+        }
+        results[lane * PITCH + pair] = result;
+        GroupMemoryBarrierWithGroupSync();
+        if (first + token <= last && pairExists(strip, column))
+            writeGated(arguments.output, first + token, moved, results[token * PITCH + column], current.gates);
+    }
+    if (pairExists(strip, pair))
+        matrix.store(kept);
+}

@@ -1,0 +1,69 @@
+"""A causal convolution that carries on from step to step, and LFM2's layer that consists of one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkinfer.gpu.commands import Dispatch, Out
+from vkinfer.gpu.kernel import Constant, kernel
+from vkinfer.gpu.memory import Buffer
+from vkinfer.ops.arithmetic import divide_up, round_up
+from vkinfer.ops.kv_cache import CacheLayout
+from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.weights import Vector, WeightLoader
+
+MOST_TAPS = 8
+_TILE = 8  # rows of a prompt that a thread has: more would read fewer inputs twice, but need more registers
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A convolution of each channel by itself, as `convolution.slang` has it."""
+
+    channels: int
+    taps: int
+    weights: Vector
+    offset: int
+    """Where its last inputs are in a sequence's recurrent state, in bytes."""
+
+    @staticmethod
+    def load(
+        loader: WeightLoader, layout: CacheLayout, weights: NDArray[np.float32], biases: NDArray[np.float32]
+    ) -> "Convolution":
+        """Places weights of [channel, tap] on the device, and claims room for the last inputs."""
+        offset = layout.recurrent_state(round_up(4 * weights.size, 128))  # so that what follows stays aligned
+        return Convolution(len(weights), weights.shape[1], loader.array(np.vstack([weights.T, biases])), offset)
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        return {"CHANNELS": self.channels, "TAPS": self.taps}
+
+
+def sequences(step: Step) -> tuple[Buffer, Buffer, Buffer]:
+    """The `Sequences` of `sequences.slang`."""
+    return step.part("batch"), step.part("chunks"), step.part("states")
+
+
+def prompt_tiles(step: Step, size: int) -> int:
+    """The most tiles of `size` rows that the step's prompts can have, if no tile spans two."""
+    return (step.shape.rows + step.shape.prompts * (size - 1)) // size if step.shape.prompts else 0
+
+
+def short_convolution(step: Step, projections: Rows, convolution: Convolution) -> Rows:
+    """Adds c * convolution(b * x) to the step. A row of `projections` has b, c and x."""
+    output, threads = step.rows("attention", projections.count, convolution.channels), step.threads(128)
+    arguments = (*sequences(step), projections.buffer, convolution.weights, Out(output.buffer), convolution.offset // 4)
+    dispatches = [
+        Dispatch(
+            kernel(
+                "short_convolution", THREADS=threads, TILE=tile, DRAFTS=step.shape.verifies, **convolution.constants
+            ),
+            (divide_up(convolution.channels, threads), count),
+            arguments,
+        )
+        for tile, count in ((_TILE, prompt_tiles(step, _TILE)), (0, step.shape.split_rows))
+        if count
+    ]
+    step.add("convolution", *dispatches, bytes=projections.buffer.size + output.buffer.size)
+    return output
