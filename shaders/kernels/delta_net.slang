@@ -14,6 +14,8 @@ import common.words;
 
 extern static const uint KEY_HEADS;
 extern static const uint VALUE_HEADS;
+/// Whether the value heads that share a key head are neighbours.
+extern static const bool GROUPED;
 extern static const uint KEY;
 extern static const uint VALUE;
 /// The convolution sees this many tokens.
@@ -81,7 +83,8 @@ struct Channel
         let dim = number - kind * 4 * KEY_QUADS + (kind < 2 ? 0 : firstColumn);
         this.number = number;
         exists = dim < (kind < 2 ? KEY : VALUE);
-        column = kind * KEY_HEADS * KEY + (kind < 2 ? head % KEY_HEADS * KEY : head * VALUE) + (exists ? dim : 0);
+        let keyHead = GROUPED ? head / (VALUE_HEADS / KEY_HEADS) : head % KEY_HEADS;
+        column = kind * KEY_HEADS * KEY + (kind < 2 ? keyHead * KEY : head * VALUE) + (exists ? dim : 0);
         [ForceUnroll]
         for (uint i = 0; i < TAPS; i++)
         {

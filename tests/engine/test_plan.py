@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from tests.engine.models import CONTEXT, DATA, TOLERANCE, fixture, load
 from tests.rig import error, open_rig
 from vkinfer import VkinferError, VkinferWarning
+from vkinfer.arch.families import architectures
 from vkinfer.engine.plan import USEFUL_CONTEXT, USUAL_CONTEXT, Appetite, Budget
 from vkinfer.engine.plan import plan as plan_on
 from vkinfer.engine.steps import all_shapes
@@ -21,7 +22,7 @@ from vkinfer.engine.survey import Survey
 from vkinfer.files.gguf import GgufFile, Metadata, Tensor, read_gguf
 from vkinfer.gpu.memory import Block, Buffer
 from vkinfer.ops import weights
-from vkinfer.ops.batch import PAGE, BatchLayout
+from vkinfer.ops.batch import PAGE
 from vkinfer.ops.sample import sample
 from vkinfer.ops.step import Step
 from vkinfer.ops.weights import Use, WeightLoader
@@ -120,14 +121,16 @@ class Tally:
 
 
 @pytest.mark.parametrize("needs", [None, "fragments"])
-@pytest.mark.parametrize("name", [name for name in shapes.SHAPES if "70b" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name, shape in shapes.SHAPES.items() if shape.arch in architectures() and "70b" not in name]
+)
 def test_no_step_takes_more_scratch_memory_than_was_planned(name, needs):
     survey = surveyed(name)
     planned, network = plan(survey, Budget(140 * GIB, 0), 4096, 256), survey.build(WeightLoader(Tally().allocate))
     network.layers = network.layers[-6:]  # layers reuse each other's memory
     largest = [shape for shape in all_shapes(planned.limits, 4096, False) if shape.rows == planned.limits.rows][-1]
     with open_rig(needs=needs) as rig:
-        rig.workspace.scratch, layout = Tally(), BatchLayout(largest, 32, True, 66)
+        rig.workspace.scratch, layout = Tally(), network.batch_layout(largest, 32, True, 66)
         step = Step(rig.workspace, layout, Tally().allocate(layout.size), Tally().allocate(4))
         sample(step, network.forward(step))
         assert (

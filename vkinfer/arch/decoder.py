@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 
 from vkinfer.arch.source import Source, require
 from vkinfer.ops import epilogues, hidden_states
+from vkinfer.ops.batch import BatchLayout, StepShape
 from vkinfer.ops.embed import embed, output_rows
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.linear import linear
+from vkinfer.ops.ngrams import NgramTable
 from vkinfer.ops.norm import Norm, normalize
 from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.streams import Mixer, mix, spread
 from vkinfer.ops.weights import Use, Vector
 
 Block = Callable[[Step, Rows, Epilogue], None]
@@ -55,13 +58,15 @@ class Decoder:
 
     Of a layer's sublayers, only the first looks at other tokens. `scale` multiplies the embeddings, and `before`
     follows their lookup. `norm` is the last one, for families whose norm is not RMSNorm. `logit_scale` multiplies the
-    logits.
+    logits. With a `mixer` there are several residual streams, which it turns into one in place of the last norm.
     """
 
     keeps_hidden_states = False
     """Whether each token's last hidden state is kept, for a prediction head to read."""
     reads_model_cache = False
     """Whether it is a prediction head that attends to its model's keys and values."""
+    ngrams: NgramTable | None = None
+    """A table in which the host must look each step's tokens up."""
 
     def __init__(
         self,
@@ -71,8 +76,10 @@ class Decoder:
         before: Sequence[Sublayer] = (),
         norm: Norm | None = None,
         logit_scale: float = 1,
+        mixer: Mixer | None = None,
+        ngrams: NgramTable | None = None,
     ) -> None:
-        self.layers, self.before = layers, before
+        self.layers, self.before, self.mixer, self.ngrams = layers, before, mixer, ngrams
         self.vocabulary, self.layout, self.context = source.vocabulary, source.layout, source.context
         shape, table_scale = (source.vocabulary, source.hidden_size), source.scales("token_embd", 1)
         self.scale = source.factor("embedding_scale", scale) * table_scale.item()
@@ -82,10 +89,23 @@ class Decoder:
             self.token_embd = source.table("token_embd", *shape, Use.MATRIX)
             bias, scales = source.biases("output", source.vocabulary), table_scale.repeat(source.vocabulary)
             self.output = replace(self.token_embd, bias=source.unless(0, bias), scales=source.unless(1, scales))
-        self.output_norm = norm or source.norm("output_norm")
+        self.output_norm = None if mixer else norm or source.norm("output_norm")
         self.logit_scales = source.repeated(logit_scale, source.vocabulary)
         self.softcap = source.number("final_logit_softcapping", 0)
         require(0 <= self.softcap < 1e30, f"its logits are capped at {self.softcap}")
+
+    @property
+    def streams(self) -> int:
+        return self.mixer.streams if self.mixer else 1
+
+    @property
+    def residual_width(self) -> int:
+        return self.streams * self.token_embd.columns
+
+    def batch_layout(self, shape: StepShape, table_length: int, windows: bool, spare_splits: int) -> BatchLayout:
+        """The layout of a batch's description, with the optional parts that this network reads."""
+        ngram_bytes = self.ngrams.token_bytes if self.ngrams else 0
+        return BatchLayout(shape, table_length, windows, spare_splits, self.keeps_hidden_states, ngram_bytes)
 
     def forward(self, step: Step) -> Rows:
         """Add a pass over the step's batch, and return its logits. This one function serves prefill and decode."""
@@ -96,7 +116,7 @@ class Decoder:
         x = embed(step, self.token_embd, self.scale)
         for sublayer in self.before:
             sublayer(step, x)
-        return x
+        return spread(step, x, self.streams) if self.mixer else x
 
     def backbone(self, step: Step, x: Rows) -> Rows:
         """Takes the residual stream through every layer, and returns [outputs, width].
@@ -115,13 +135,16 @@ class Decoder:
         return output_rows(step, x)
 
     def hidden_states(self, step: Step, x: Rows) -> Rows:
-        """What a prediction head reads of each row."""
+        """What a prediction head reads of each row: the normalized stream, or several as they are."""
+        if self.output_norm is None:
+            return x
         states = step.rows("hidden states", x.count, x.columns)
         normalize(step, x, self.output_norm, states)
         return states
 
     def head(self, step: Step, x: Rows) -> Rows:
         """Turns the last layer's rows into logits, of [outputs, vocabulary]."""
+        x = mix(step, x, self.mixer) if self.mixer else x
         logits = step.rows("logits", x.count, self.vocabulary)
         into = epilogues.softcap(logits, self.softcap) if self.softcap else epilogues.store(logits)
         linear(step, "output", x, self.output, into.after("Scaled", self.logit_scales), self.output_norm)

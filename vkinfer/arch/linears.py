@@ -1,6 +1,7 @@
 """Reads linear layers that share an input, whether a file has them merged or apart, and joins them for one dispatch."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ MERGED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
     "ffn_gate_up": ("ffn_gate", "ffn_up"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
     "ffn_gate_up_shexp": ("ffn_gate_shexp", "ffn_up_shexp"),
@@ -25,7 +28,7 @@ class Linear:
     """A linear layer that is still in its file: `scales * (x @ weights) + biases`, maybe once for each expert."""
 
     weights: list[Tensor]
-    """Runs of the layer's rows. There are several only if it is cut out of merged experts."""
+    """Runs of the layer's rows. There are several only if it is cut out of merged experts, or of groups."""
     biases: NDArray[np.float32]
     """[rows], or [experts, rows]."""
     scales: NDArray[np.float32]
@@ -59,6 +62,20 @@ def read_linear(source: Source, block: str, name: str, rows: dict[str, int], col
 def read_linears(source: Source, block: str, rows: dict[str, int], columns: int, experts: int = 0) -> list[Linear]:
     """All the layers that read an input, from the number of rows of each."""
     return [read_linear(source, block, name, rows, columns, experts) for name in rows]
+
+
+def read_grouped(source: Source, layer: str, rows: list[int], groups: int, columns: int) -> list[Linear]:
+    """Reads layers of these numbers of rows from a tensor that has a share of each for one group after the other."""
+    tensor, edges = source.tensor(f"{layer}.weight", sum(rows), columns), np.cumsum([0, *rows]) // groups
+    data, biases = tensor.data.reshape(groups, edges[-1], -1), source.biases(layer, sum(rows)).reshape(groups, -1)
+    return [
+        Linear(
+            [replace(tensor, shape=(end - start, columns), data=group[start:end].reshape(-1)) for group in data],
+            biases[:, start:end].ravel(),
+            source.scales(layer, 1),
+        )
+        for start, end in pairwise(edges.tolist())
+    ]
 
 
 def stack(source: Source, *layers: Linear) -> Matrix:

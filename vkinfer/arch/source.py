@@ -29,6 +29,8 @@ class Context:
     """The longest context that can be run. An architecture lowers it if positions have a table."""
     long_rope: int | None = None
     """The length beyond which LongRoPE takes its long factors."""
+    scratch_per_position: float = 0
+    """The bytes that a step needs for each of its rows and each position of the context."""
 
 
 class Source:
@@ -41,7 +43,7 @@ class Source:
     def __init__(self, file: GgufFile, loader: WeightLoader, kv_format: KvFormat, with_heads: bool = False) -> None:
         self.loader, self.layout = loader, CacheLayout(kv_format)
         self.architecture = file.metadata.string("general.architecture")
-        self._metadata, self._tensors = file.metadata, file.rotated_tensors()
+        self._file, self._metadata, self._tensors = file, file.metadata, file.rotated_tensors()
         self.read_keys = rotation_keys(file.metadata)
         self.read_tensors: set[str] = set()
         """The keys and the tensors that have been read, by their names in the file."""
@@ -76,6 +78,18 @@ class Source:
     def count(self, key: str, largest: int = LARGEST_DIMENSION) -> int:
         """Reads a whole number that may be 0, and counts as 0 if it is missing."""
         return self.size(key, largest=largest) if self.number(key, 0) else 0
+
+    def integer(self, key: str, largest: int) -> int:
+        """Reads a whole number from 0 to `largest`, which must be there."""
+        value = self._metadata.integer(self._key(key))
+        require(0 <= value <= largest, f"{key} is {value}, not from 0 to {largest}")
+        return value
+
+    def integers(self, key: str) -> NDArray[np.int64]:
+        """Reads an array of whole numbers that aren't negative. It counts as empty if it is missing."""
+        values = self._metadata.array(self._key(key), np.zeros(0, np.int64))
+        require(values.dtype.kind in "iu" and bool((values.astype(np.int64) >= 0).all()), f"{key} holds other numbers")
+        return values.astype(np.int64)
 
     def of_each_block(self, key: str) -> list[int]:
         values = self._metadata.array(self._key(key))
@@ -144,6 +158,16 @@ class Source:
         require(same, f"{tensor.name!r} has the shape {tensor.shape}, but the metadata implies {shape}")
         format_of(tensor)
         return replace(tensor, shape=shape)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._find(name).shape
+
+    def mapped(self, name: str, *shape: int) -> Tensor:
+        """Finds a tensor that stays in the file, where the host reads a row here and there."""
+        tensor = self.tensor(name, *shape)
+        require(tensor.rotation is None, f"{name!r} has a Hadamard rotation, which a table in the file can't have")
+        self._file.expect_random_reads(tensor.data)
+        return tensor
 
     def matrix(self, layer: str, rows: int, columns: int) -> Matrix:
         """A linear layer, with any bias and scale."""

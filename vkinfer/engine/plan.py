@@ -105,7 +105,7 @@ def plan(survey: Survey, budget: Budget, appetite: Appetite, ctx: int | None, pa
     limits = _choose_limits(survey, room, ctx, appetite, parallel or appetite.parallel)
     if parallel and limits.parallel < parallel:
         notes.append(f"The GPU's memory is short, so only {limits.parallel} sequences run at once.")
-    scratch, one = _scratch(survey, limits.rows, limits.parallel), survey.pools(ctx, limits.rows)
+    scratch, one = _scratch(survey, ctx, limits.rows, limits.parallel), survey.pools(ctx, limits.rows)
     contexts = min((room - scratch) / survey.bytes(one), limits.parallel + _IDLE_CONTEXTS)
     pools = Pools(*(int(count * contexts) for count in one))
     return Plan(ctx, weights, survey.bytes(one), scratch, hosted, pools, limits, notes)
@@ -181,9 +181,8 @@ def _choose_limits(survey: Survey, room: int, ctx: int, appetite: Appetite, want
     least = _context(survey, ctx) + _least_working(survey) - _SPARE_BYTES
 
     def fits(rows: int, parallel: int, share: float) -> bool:
-        return survey.bytes(survey.pools(ctx, rows)) + _scratch(survey, rows, parallel) <= least + share * (
-            room - least
-        )
+        needed = survey.bytes(survey.pools(ctx, rows)) + _scratch(survey, ctx, rows, parallel)
+        return needed <= least + share * (room - least)
 
     def least_rows(parallel: int) -> int:
         return at_least(max(2 * parallel, 128), PREFILL_ROWS)
@@ -197,15 +196,15 @@ def _choose_limits(survey: Survey, room: int, ctx: int, appetite: Appetite, want
 
 
 def _context(survey: Survey, ctx: int) -> int:
-    return survey.bytes(survey.pools(ctx, _USUAL_ROWS))
+    return survey.bytes(survey.pools(ctx, _USUAL_ROWS)) + survey.context_scratch(_USUAL_ROWS, ctx)
 
 
-def _scratch(survey: Survey, rows: int, parallel: int) -> int:
-    return survey.scratch(rows, most_outputs(parallel))
+def _scratch(survey: Survey, ctx: int, rows: int, parallel: int) -> int:
+    return survey.scratch(rows, most_outputs(parallel)) + survey.context_scratch(rows, ctx)
 
 
 def _least_working(survey: Survey) -> int:
-    return _SPARE_BYTES + _scratch(survey, _USUAL_ROWS, 1)
+    return _SPARE_BYTES + _scratch(survey, 0, _USUAL_ROWS, 1)
 
 
 def _mib(size: int) -> str:

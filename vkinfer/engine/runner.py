@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from vkinfer.arch.decoder import Decoder
 from vkinfer.engine.kv_manager import KvManager
+from vkinfer.engine.ngram_lookups import NgramLookups
 from vkinfer.engine.page_memory import PageMemory
 from vkinfer.engine.pages import Page, PagePool
 from vkinfer.engine.plan import Plan
@@ -74,6 +75,8 @@ class Queued:
 
     mailboxes: Mailboxes
     unsubmitted: deque[list[Handle]]
+    complete: Callable[[], None] | None = None
+    """Writes the part of its description that needs the tokens of earlier steps. It waits on the host until then."""
     submission: int = 0
 
 
@@ -107,6 +110,7 @@ class Runner:
             loader = WeightLoader(allocate, survey.part_bytes)
             survey.file.require_unchanged()
             self.network: Decoder = survey.build(loader, model.network if model else None)
+            self._lookups = self.network.ngrams and NgramLookups(self.network.ngrams, survey.file)
             self.workspace = Workspace(device, lasting, arena(plan.scratch))
 
             def pool(size: int, capacity: int) -> PagePool:
@@ -179,6 +183,10 @@ class Runner:
                 staging.mailboxes.set_biases(index, biases)
         decodes = len(batch.decodes) if recorded.layout.shape.decodes else 0
         recorded.layout.write(staging.description, chunks, decodes, draws)
+        complete = None
+        if self._lookups:
+            complete = self._lookups.write(works, recorded.layout.part(staging.description, "n-grams").view())
+            self._lookups.expect(draws, staging.mailboxes)
 
         if size not in staging.uploads:
             upload = Copy(staging.description.part(0, size), self._description)
@@ -191,7 +199,7 @@ class Runner:
             staging.copies = Program(self.device, copies)
             before = [*staging.copies.command_buffers, *before]
 
-        queued = Queued(staging.mailboxes, deque([[*before, first], *([commands] for commands in rest)]))
+        queued = Queued(staging.mailboxes, deque([[*before, first], *([commands] for commands in rest)]), complete)
         self._backlog.append(queued)
         self._feed()
         return queued
@@ -250,6 +258,11 @@ class Runner:
         """
         while self._backlog and len(self._submitted) != self._submitted.maxlen:
             queued = self._backlog[0]
+            if queued.complete:
+                if self._submitted:
+                    return
+                queued.complete()
+                queued.complete = None
             queued.submission = self.device.submit_together(queued.unsubmitted.popleft())
             self._submitted.append(queued.submission)
             if not queued.unsubmitted:
@@ -258,7 +271,7 @@ class Runner:
     def _layout(self, shape: StepShape) -> BatchLayout:
         owner = self._model if self._model and self.network.reads_model_cache else self
         windows, splits = owner.kv.window_pages is not None, spare_splits(self.device.capabilities)
-        return BatchLayout(shape, divide_up(self.plan.ctx, PAGE), windows, splits, self.network.keeps_hidden_states)
+        return self.network.batch_layout(shape, divide_up(self.plan.ctx, PAGE), windows, splits)
 
     def _chunk(self, work: Work) -> Chunk:
         sequence, windowed = work.sequence, work.sequence.window_pages

@@ -1,5 +1,6 @@
 """What a model needs, found by building it with no memory. That raises whatever loading a bad file would."""
 
+import math
 from typing import NamedTuple, cast
 
 from vkinfer.arch import build_head, build_network
@@ -7,7 +8,7 @@ from vkinfer.arch.decoder import Decoder
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import GgufFile, require_language_model
 from vkinfer.gpu.memory import Block, Buffer, padded_size
-from vkinfer.ops.arithmetic import divide_up
+from vkinfer.ops.arithmetic import divide_up, round_up
 from vkinfer.ops.batch import PAGE
 from vkinfer.ops.formats import KV_FORMATS
 from vkinfer.ops.weights import PART_BYTES, Use, WeightLoader
@@ -53,7 +54,7 @@ class Survey:
         self._network: Decoder = network
         if head_of:
             head_of._has_head = True
-            head_of._network.layout.keep_hidden_states(head_of._network.token_embd.columns)
+            head_of._network.layout.keep_hidden_states(head_of._network.residual_width)
         self.layout, self.context, self._vocabulary = network.layout, network.context, network.vocabulary
 
         name = file.metadata.string("general.architecture")
@@ -62,6 +63,7 @@ class Survey:
         tensors = (tensor for key, tensor in file.tensors.items() if key.startswith(("blk.", "per_layer_model")))
         shapes = {tensor.shape for tensor in tensors if len(tensor.shape) > 1}
         self._floats = sum(sum(shape[-2:]) * (2 * used if len(shape) > 2 else 1) for shape in shapes)
+        self._floats += network.residual_width if network.streams > 1 else 0  # no matrix's input or result
 
     def build(self, loader: WeightLoader, model: Decoder | None = None) -> Decoder:
         """Builds the network with this loader. A prediction head shares weights with its `model`."""
@@ -71,7 +73,7 @@ class Survey:
         network = build_network(self.file, loader, KV_FORMATS[self.kv_type])
         if self._has_head:
             network.keeps_hidden_states = True
-            network.layout.keep_hidden_states(network.token_embd.columns)
+            network.layout.keep_hidden_states(network.residual_width)
         return network
 
     def weights(self, *uses: Use) -> int:
@@ -80,6 +82,10 @@ class Survey:
     def scratch(self, rows: int, outputs: int) -> int:
         """A bound on a step's activations: every kind of layer's inputs and results, and half as much for staging."""
         return (8 << 20) + 6 * self._floats * max(rows, outputs) + (12 * self._vocabulary + (32 << 10)) * outputs
+
+    def context_scratch(self, rows: int, ctx: int) -> int:
+        """What a step needs beyond that for each position of the context, as sparse attention does for its scores."""
+        return math.ceil(self.context.scratch_per_position * rows * round_up(ctx, PAGE))
 
     def pools(self, ctx: int, rows: int) -> Pools:
         """What one sequence needs to fill a context in steps of that many rows, and to be taken up again later."""

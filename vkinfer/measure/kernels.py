@@ -15,7 +15,7 @@ from vkinfer.gpu.memory import Arena, Buffer
 from vkinfer.gpu.statistics import Statistics
 from vkinfer.ops.arithmetic import divide_up
 from vkinfer.ops.attention import spare_splits
-from vkinfer.ops.batch import PAGE, BatchLayout, StepShape
+from vkinfer.ops.batch import PAGE, StepShape
 from vkinfer.ops.sample import sample
 from vkinfer.ops.step import Step, kernels_by_problem
 from vkinfer.ops.weights import PART_BYTES, WeightLoader
@@ -84,7 +84,7 @@ def _uses(
     pages, windows = divide_up(survey.context.trained, PAGE), bool(survey.layout.window_page)
 
     def build(shape: StepShape) -> Step:
-        layout = BatchLayout(shape, pages, windows, spare_splits(device.capabilities))
+        layout = network.batch_layout(shape, pages, windows, spare_splits(device.capabilities))
         step = Step(workspace, layout, nowhere(layout.size), nowhere(4 * shape.sequences))
         sample(step, network.forward(step))
         return step

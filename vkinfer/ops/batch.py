@@ -92,11 +92,18 @@ class BatchLayout:
     """Where each part of a batch's description lies in its buffer, for steps of one shape.
 
     A page table has `table_length` entries, and with `windows` each sequence has a second, for sliding-window layers.
-    `spare_splits` is how many more splits than rows attention may have, to fill the GPU.
+    `spare_splits` is how many more splits than rows attention may have, to fill the GPU. `ngram_bytes` is the room for
+    what the host looks up for a row in a table of n-grams.
     """
 
     def __init__(
-        self, shape: StepShape, table_length: int, windows: bool, spare_splits: int, hidden_states: bool = False
+        self,
+        shape: StepShape,
+        table_length: int,
+        windows: bool,
+        spare_splits: int,
+        hidden_states: bool = False,
+        ngram_bytes: int = 0,
     ) -> None:
         self.shape, self.table_length, self.table_stride = shape, table_length, table_length * (1 + windows)
         self._spare_splits = spare_splits
@@ -114,6 +121,7 @@ class BatchLayout:
             "merges": 16 * self.merges,
             "states": 8 * shape.sequences,
             "hidden states": 16 * shape.rows * hidden_states,
+            "n-grams": round_up(ngram_bytes * shape.rows, 4),
             "tables": 8 * shape.sequences * self.table_stride,
         }
         self._parts, self.size = {}, 0

@@ -1,4 +1,4 @@
-"""The recurrent layer of Qwen3.5: a gated delta net (https://arxiv.org/abs/2412.06464)."""
+"""The recurrent layer of Qwen's hybrid models: a gated delta net (https://arxiv.org/abs/2412.06464)."""
 
 from dataclasses import dataclass, replace
 
@@ -20,6 +20,10 @@ class DeltaShape:
     key: int
     value: int
     taps: int
+    grouped: bool = False
+    """Whether the value heads that share a key head are neighbours. Otherwise the key heads take turns."""
+    sigmoid_gates: bool = False
+    """Whether the sigmoids of the output gates multiply the result, rather than their SiLUs."""
 
     @property
     def channels(self) -> int:
@@ -62,6 +66,7 @@ def delta_net(
         "THREADS": _THREADS,
         "KEY_HEADS": shape.key_heads,
         "VALUE_HEADS": shape.value_heads,
+        "GROUPED": shape.grouped,
         "KEY": shape.key,
         "VALUE": shape.value,
         "TAPS": shape.taps,
@@ -88,5 +93,5 @@ def delta_net(
         flops=7 * projections.count * shape.value_heads * shape.key * shape.value,
     )
     gates = replace(projections, buffer=projections.buffer.part(4 * shape.channels))
-    normalize(step, output, norm, output, segments=shape.value_heads, gates=gates)
+    normalize(step, output, norm, output, segments=shape.value_heads, gates=gates, sigmoid_gates=shape.sigmoid_gates)
     return output

@@ -17,9 +17,10 @@ def recall(step: Step, states: Rows) -> None:
 
 
 def concatenate(step: Step, left: Rows, right: Rows) -> Rows:
-    assert left.columns == right.columns == left.stride
+    """Each row of `left`, followed by as many columns from the start of that row of `right`."""
+    assert left.stride == left.columns <= right.columns
     joined, threads = step.rows("joined", left.count, 2 * left.columns), step.threads(128)
-    variant = kernel("concatenate", THREADS=threads, WIDTH=left.columns)
+    variant = kernel("concatenate", THREADS=threads, WIDTH=left.columns, RIGHT_STRIDE=right.stride)
     arguments = (step.batch, left.buffer, right.buffer, Out(joined.buffer))
     step.add("concatenate", Dispatch(variant, (divide_up(left.columns, threads), left.count), arguments))
     return joined

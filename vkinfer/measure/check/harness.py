@@ -121,9 +121,16 @@ class Harness:
             return self.batch(StepShape(1, decodes=1, deep=chunk.start >= SHALLOW), [chunk], 1)
         return self.batch(StepShape(count, prompts=1), [chunk])
 
-    def batch(self, shape: StepShape, chunks: Sequence[Chunk], decodes: int = 0, draws: Sequence[Draw] = ()) -> Step:
+    def batch(
+        self,
+        shape: StepShape,
+        chunks: Sequence[Chunk],
+        decodes: int = 0,
+        draws: Sequence[Draw] = (),
+        ngram_bytes: int = 0,
+    ) -> Step:
         length = max(len(chunk.pages) for chunk in chunks)
-        layout = BatchLayout(shape, length, True, spare_splits(self.capabilities))
+        layout = BatchLayout(shape, length, True, spare_splits(self.capabilities), ngram_bytes=ngram_bytes)
         description = self.arena.allocate(layout.size)
         layout.write(description, chunks, decodes, draws)
         last_sampled = self.arena.allocate(4 * (1 + max((draw.slot for draw in draws), default=0)))
