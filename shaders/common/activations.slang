@@ -8,10 +8,13 @@ import common.words;
 public extern static const uint COLUMNS;
 public extern static const bool NORMALIZE;
 public extern static const float EPSILON;
+/// Unless it is 0, each run of so many columns has a norm of its own. It is a power of two, from 8 to 8 * THREADS.
+public extern static const uint NORM_SEGMENT = 0;
 
 /// Rows of activations are padded to whole groups. What the padding holds is undefined.
 public static const uint GROUPS = (COLUMNS + 31) / 32;
 public static const uint OCTETS = GROUPS * 4;
+static const uint SEGMENT_OCTETS = NORM_SEGMENT == 0 ? 1 : NORM_SEGMENT / 8;
 
 groupshared float1 sums[THREADS];
 
@@ -22,14 +25,19 @@ public struct Loaded
     public Octet weights;
     public uint octet;
 
-    /// Zeros past the row's end. Adds the raw values' squares to `squares`.
+    /// Zeros past the row's end. Adds the raw values' squares to `squares`, or with segments normalizes them at once. For
+    /// that the whole workgroup must make the call, with consecutive octets.
+    [ForceInline]
     public Octet weighted(inout float squares)
     {
         let values = inside(raw);
         if (!NORMALIZE)
             return values;
+        let products = Octet(values.low * weights.low, values.high * weights.high);
+        if (NORM_SEGMENT > 0)
+            return products.times(rsqrt(reduce<Sum, 1, SEGMENT_OCTETS>(values.dot(values), octet % THREADS, sums) / NORM_SEGMENT + EPSILON));
         squares += values.dot(values);
-        return { values.low * weights.low, values.high * weights.high };
+        return products;
     }
 
     Octet inside(Octet values)
@@ -57,11 +65,11 @@ public struct Input
         return { values, NORMALIZE ? Octet.load(normWeights + at) : values, octet };
     }
 
-    /// 1 / rms of the row, from every thread's `squares`; 1 without a norm.
+    /// 1 / rms of the row, from every thread's `squares`; 1 without a norm, or with segments.
     [ForceInline]
     public static float factor(float squares, uint thread)
     {
-        if (!NORMALIZE)
+        if (!NORMALIZE || NORM_SEGMENT > 0)
             return 1;
         return rsqrt(reduce<Sum, 1, THREADS>(squares, thread, sums) / COLUMNS + EPSILON);
     }

@@ -36,6 +36,11 @@ def operand_for(formats: Iterable[Format], capabilities: Capabilities) -> Operan
     return INT8 if capabilities.int_dot and all(format.quantized for format in formats) else FLOAT
 
 
+def staged_segments(capabilities: Capabilities) -> list[int]:
+    """The lengths of segment that staging can normalize. A GPU gives a row at least 128 threads of 8 values."""
+    return [] if capabilities.cpu else [8 << bits for bits in range(8)]
+
+
 @dataclass(frozen=True)
 class Order:
     """Where each row goes when an input is sorted by expert into `count` staged rows. See `order.slang`."""
@@ -54,6 +59,8 @@ class Input:
     rows: Rows
     norm: Norm | None
     order: Order | None = None
+    segment: int = 0
+    """If it isn't 0, each run of so many columns has a norm of its own. It must be one of `staged_segments`."""
 
     @property
     def staged_rows(self) -> int:
@@ -66,7 +73,8 @@ class Input:
     @property
     def constants(self) -> dict[str, Constant]:
         epsilon = self.norm.epsilon if self.norm else 0.0
-        return {"COLUMNS": self.rows.columns, "NORMALIZE": self.norm is not None, "EPSILON": epsilon}
+        segment = {"NORM_SEGMENT": self.segment} if self.segment else {}
+        return {"COLUMNS": self.rows.columns, "NORMALIZE": self.norm is not None, "EPSILON": epsilon, **segment}
 
     @property
     def arguments(self) -> tuple[Buffer, Buffer]:
