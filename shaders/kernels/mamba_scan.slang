@@ -22,6 +22,8 @@ struct Arguments
 };
 [vk::push_constant] Arguments arguments;
 
+/// Whether the next chunk is loaded during the work on this one. Intel's GPUs, with small subgroups, lack the registers.
+static const bool AHEAD = SUBGROUP_SIZE >= 32 || SUBGROUP_SIZE == 1;
 static const uint TILE = LANES * QUADS * LANES;
 static const uint B_AT = ONE_TILE ? 0 : TILE;
 /// Two more than a token has, which spreads the lanes over the banks.
@@ -86,34 +88,34 @@ void fill(uint at, float4 quads[QUADS], uint token, uint column)
         tiles[at + (token * QUADS + quad) * LANES + column] = quads[quad];
 }
 
-/// Each lane gives half of its sums to the lane whose number differs in BIT, and gets that one's other half.
+/// Of two threads that are SPAN / 2 apart, the first gets the total of their `low` sums, and the second that of their `high`.
 [ForceInline]
-void trade<let BIT : uint, let SPAN : uint>(inout float2 sums[LANES], uint thread)
+float2 trade<let SPAN : uint>(float2 low, float2 high, uint thread)
 {
-    let odd = (thread / 2 & BIT) != 0;
-    [ForceUnroll]
-    for (uint t = 0; t < LANES; t += 2 * BIT)
-        sums[t] = (odd ? sums[t + BIT] : sums[t]) + exchange<SPAN>(odd ? sums[t] : sums[t + BIT], 2 * BIT, thread, traded);
+    let upper = (thread & SPAN / 2) != 0;
+    return (upper ? high : low) + exchange<SPAN>(upper ? low : high, SPAN / 2, thread, traded);
 }
 
-/// S c[lane], for the thread's pair.
+/// S c[lane], for the thread's pair. Sums are traded as soon as they are there, so that few are in registers.
 [ForceInline]
 float2 recall(Matrix matrix, uint lane, uint thread)
 {
     float2 sums[LANES];
     [ForceUnroll]
-    for (uint t = 0; t < LANES; t++)
+    for (int t = LANES - 1; t >= 0; t--)
     {
         sums[t] = 0;
         [ForceUnroll]
         for (uint quad = 0; quad < QUADS; quad++)
             sums[t] = matrix.recall(quad, tiles[(t * QUADS + quad) * LANES + lane], sums[t]);
+        if (t % 2 == 0)
+            sums[t] = trade<4>(sums[t], sums[t | 1], thread);
+        if (t % 4 == 0)
+            sums[t] = trade<8>(sums[t], sums[t | 2], thread);
+        if (t % 8 == 0)
+            sums[t] = trade<16>(sums[t], sums[t | 4], thread);
     }
-    trade<1, 4>(sums, thread);
-    trade<2, 8>(sums, thread);
-    trade<4, 16>(sums, thread);
-    trade<8, 32>(sums, thread);
-    return sums[0];
+    return trade<32>(sums[0], sums[8], thread);
 }
 
 [numthreads(THREADS, 1, 1)]
@@ -141,12 +143,13 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [loop]
     for (uint first = prompt.firstRow; first <= last; first += LANES)
     {
-        let current = share;
+        let current = AHEAD ? share : Share(first, last, head, moved, token, column);
         current.publish(first + token <= last, skip, token, column);
         fill(0, current.c, token, column);
         if (!ONE_TILE)
             fill(B_AT, current.b, token, column);
-        share = Share(first + LANES, last, head, moved, token, column);
+        if (AHEAD)
+            share = Share(first + LANES, last, head, moved, token, column);
         GroupMemoryBarrierWithGroupSync();
 
         var result = recall(matrix, lane, thread) * fading[lane];

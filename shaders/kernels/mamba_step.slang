@@ -49,7 +49,6 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     var matrix = Matrix(layer.matrix(state, input, lane), chunk.start == 0);
     let keepsGroup = strip == 0 && head % (HEADS / GROUPS) == 0;
 
-    [loop]
     for (uint t = 0; t < (DRAFTS ? chunk.rows : 1); t++)
     {
         let row = chunk.firstRow + t;

@@ -52,13 +52,13 @@ def prompt_tiles(step: Step, size: int) -> int:
 
 def short_convolution(step: Step, projections: Rows, convolution: Convolution) -> Rows:
     """Adds c * convolution(b * x) to the step. A row of `projections` has b, c and x."""
-    output, threads = step.rows("attention", projections.count, convolution.channels), step.threads(128)
+    output = step.rows("attention", projections.count, convolution.channels)
+    narrow = step.workspace.capabilities.narrow_subgroup_size
+    threads, constants = step.threads(128, narrow), {"DRAFTS": step.shape.verifies, **convolution.constants}
     arguments = (*sequences(step), projections.buffer, convolution.weights, Out(output.buffer), convolution.offset // 4)
     dispatches = [
         Dispatch(
-            kernel(
-                "short_convolution", THREADS=threads, TILE=tile, DRAFTS=step.shape.verifies, **convolution.constants
-            ),
+            kernel("short_convolution", narrow, THREADS=threads, TILE=tile, **constants),
             (divide_up(convolution.channels, threads), count),
             arguments,
         )
