@@ -9,6 +9,7 @@ __exported import common.batch;
 __exported import common.heads;
 __exported import common.reduce;
 __exported import common.softmax;
+__exported import common.sparse;
 __exported import common.subgroup;
 __exported import common.words;
 __exported import formats.kv;
@@ -96,6 +97,20 @@ public struct Attention<Kv : IKvFormat>
     public float* output;
     /// [split][head][DIMS sums, then the largest score and the weight, padded to four]
     public float* partials;
+    public SelectedBlocks selected;
+
+    /// Which of the keys that a query `sees` sparse attention leaves to it.
+    public bool4 keeps(Query query, uint4 keys)
+    {
+        var kept = bool4(true);
+        if (selects(query.place))
+        {
+            [ForceUnroll]
+            for (uint i = 0; i < 4; i++)
+                kept[i] = selected.has(batch, query.row, min(keys[i], query.place));
+        }
+        return kept;
+    }
 
     /// Finds the prompt that has this one of all the prompts' tiles, each of `size` queries, and makes `tile` count
     /// from that prompt's first. Past the last tile, the chunk has no rows.

@@ -200,6 +200,9 @@ struct Softmax
                 scores[i] = select(places <= seen.y & (bool4(WINDOW == 0) | places >= seen.x), scores[i], 2 * NO_SCORE);
             }
         }
+        [ForceUnroll]
+        for (uint i = 0; SPARSE && i < RUN / 4; i++)
+            scores[i] = select(arguments.keeps(query, firstKey + thread % TEAM * RUN + 4 * i + uint4(0, 1, 2, 3)), scores[i], 2 * NO_SCORE);
         var peak = largest(scores[0]);
         [ForceUnroll]
         for (uint i = 1; i < RUN / 4; i++)

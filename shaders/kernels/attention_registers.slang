@@ -145,6 +145,12 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             for (uint i = 0; i < KEYS / 8; i++)
                 scores[i / 2][i % 2] = select(queries[i % 2].sees(firstKey + i / 2 * 16 + places), scores[i / 2][i % 2], 2 * NO_SCORE);
         }
+        if (selects(last.place))
+        {
+            [ForceUnroll]
+            for (uint i = 0; i < KEYS / 8; i++)
+                scores[i / 2][i % 2] = select(arguments.keeps(queries[i % 2], firstKey + i / 2 * 16 + places), scores[i / 2][i % 2], 2 * NO_SCORE);
+        }
 
         var raised = largestScores;
         [ForceUnroll]

@@ -41,6 +41,8 @@ extern static const bool LONE;
 [vk::push_constant] Attention<Kv> arguments;
 
 static const bool APPENDS = DECODE && KEYS_AT > 0;
+/// Whether a row goes through its `selectedKeys` alone. Its positions then count those, and are not ROLLED or STRIDED.
+static const bool GATHERS = SPARSE && BY_ROW;
 static const uint TILE = SETS * QUERIES;
 static const uint STREAMS = THREADS / (LANES * SETS);
 static const uint QUADS = (LATENT ? VALUE_HEAD : DIMS) / 4;
@@ -109,6 +111,9 @@ struct Work
     }
 
     Query query(uint number) { return Query(chunk, kvHead, tile * TILE + number); }
+
+    /// Whether the row sees its own key. In sparse attention, one that ends a block may not.
+    bool seesItself() { return !GATHERS || arguments.keeps(query(0), row.place).x; }
 }
 
 /// A thread's share of its stream's next four keys and values.
@@ -121,10 +126,14 @@ struct Turn
 
     /// Positions past the end may hold anything, and NaN times a weight of zero is NaN. So the last one is read in their
     /// place, or else `valuesBefore` clears them.
-    __init(PageTable table, uint kvHead, uint first, uint end, Place place)
+    __init(PageTable table, Work work, uint first, uint end, Place place)
     {
+        let kvHead = work.kvHead;
         let last = max(end, 1) - 1;
-        let inside = min(positions(first, place), last);
+        var inside = min(positions(first, place), last);
+        [ForceUnroll]
+        for (uint i = 0; GATHERS && i < 4; i++)
+            inside[i] = arguments.selected.place(arguments.batch, work.chunk.firstRow, inside[i]);
         let onlyPage = table.page(min(first, last));
         [ForceUnroll]
         for (uint i = 0; i < 4 * PIECES; i++)
@@ -136,7 +145,7 @@ struct Turn
                 values[i % 4][i / 4] = LATENT ? keys[i % 4][i / 4] : Kv.load(key + KV_HEADS * PAGE * Kv.rowWords(DIMS), DIMS, place.octet(i / 4));
                 continue;
             }
-            let page = TURN <= PAGE ? onlyPage : table.page(inside[i % 4]);
+            let page = TURN <= PAGE && !GATHERS ? onlyPage : table.page(inside[i % 4]);
             keys[i % 4][i / 4] = Kv.load(arguments.cached(page, Cached.Keys, kvHead, inside[i % 4]), DIMS, place.octet(i / 4));
             let value = arguments.cached(page, Cached.Values, kvHead, inside[i % 4]);
             values[i % 4][i / 4] = LATENT ? keys[i % 4][i / 4] : Kv.load(value, DIMS, place.octet(i / 4));
@@ -341,7 +350,7 @@ void takeRolled(inout Softmax state, Octet queries[QUERIES][PIECES], Query query
     }
 
     let positions = Turn.positions(first, place);
-    let scores = select(query.sees(positions) & positions < end, gather(parts, place), 2 * NO_SCORE);
+    let scores = select(query.sees(positions) & arguments.keeps(query, positions) & positions < end, gather(parts, place), 2 * NO_SCORE);
     state.raiseTo(largest(scores), place);
     var weights = exp2(scores - state.largest);
     state.weight += total(weights);
@@ -391,7 +400,7 @@ Softmax attend(Query queries[QUERIES], Work work, uint start, uint end, Place pl
 {
     let kvHead = work.kvHead;
     let table = arguments.tables.of(work.chunk.sequence);
-    var next = Turn(table, kvHead, start, end, place);
+    var next = Turn(table, work, start, end, place);
     Head heads[QUERIES];
     if (DECODE)
         heads = prepare(work, work.tile * TILE + place.set * QUERIES, place.thread);
@@ -409,7 +418,7 @@ Softmax attend(Query queries[QUERIES], Work work, uint start, uint end, Place pl
         Kv key[PIECES], value[PIECES];
         arguments.append(work.chunk.firstRow, work.row, kvHead, work.tile == 0 && place.thread < LANES, place.thread, key, value);
         let scores = score(scaled, { key, key, key, key }, place);
-        state.add(float4(place.stream == 0 ? scores.x : 2 * NO_SCORE, float3(2 * NO_SCORE)), { value, value, value, value }, place);
+        state.add(float4(place.stream == 0 && work.seesItself() ? scores.x : 2 * NO_SCORE, float3(2 * NO_SCORE)), { value, value, value, value }, place);
     }
     [loop]
     for (uint first = start; first < end; first += TURN)
@@ -418,11 +427,13 @@ Softmax attend(Query queries[QUERIES], Work work, uint start, uint end, Place pl
             takeRolled(state, scaled, queries[0], table.page(first), kvHead, first, end, place);
         else
         {
-            let turn = AHEAD ? next : Turn(table, kvHead, first, end, place);
+            let turn = AHEAD ? next : Turn(table, work, first, end, place);
             if (AHEAD)
-                next = Turn(table, kvHead, first + TURN, end, place);
+                next = Turn(table, work, first + TURN, end, place);
             let positions = Turn.positions(first, place);
-            let seen = queries[0].sees(positions) & positions < end;
+            var seen = queries[0].sees(positions) & positions < end;
+            if (SPARSE && !GATHERS)
+                seen = seen & arguments.keeps(queries[0], positions);
             let scores = select(seen, score(scaled, turn.keys, place), 2 * NO_SCORE);
             state.add(scores, STRIDED ? turn.valuesBefore(end, first, place) : turn.values, place);
         }
@@ -439,7 +450,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     if (work.chunk.rows == 0)
         return;
     let aligned = work.query(0).firstKey() & ~(min(TURN, PAGE) - 1);
-    let end = work.query(TILE - 1).lastKey + (APPENDS ? 0 : 1);
+    let keys = GATHERS ? selectedKeys(work.row.place) : work.query(TILE - 1).lastKey + 1;
+    let end = keys - (APPENDS && work.seesItself() ? 1 : 0);
     let span = roundUp(divideUp(end - aligned, work.split.count), TURN);
     let start = aligned + work.split.index * span;
 

@@ -13,6 +13,7 @@ BETA_ALPHA = "ssm_beta_alpha", "ssm_beta", "ssm_alpha"
 GATE_UP = "ffn_gate_up", "ffn_gate", "ffn_up"
 EXPERTS = "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"
 SHARED = "ffn_gate_up_shexp", "ffn_gate_shexp", "ffn_up_shexp"
+STREAMS = [(f"hc_{kind}_down_inject", f"hc_{kind}_down", f"hc_{kind}_inject") for kind in ("attn", "ffn")]
 
 
 def merging(name, merges, kinds=("weight", "bias")):
@@ -34,11 +35,20 @@ def merging(name, merges, kinds=("weight", "bias")):
         ("qwen35", [[QKV_GATE, BETA_ALPHA]] * 3, ("weight",)),
         ("qwen35", [[QKV_GATE], [BETA_ALPHA, GATE_UP], [], [QKV]], ("weight",)),
         ("qwen35moe", [[QKV_GATE, BETA_ALPHA, EXPERTS], [BETA_ALPHA, SHARED], [QKV_GATE], [QKV]], ("weight",)),
+        ("qwen4exp", [[QKV_GATE, BETA_ALPHA, *STREAMS]] * 2 + [STREAMS[:1], [QKV, EXPERTS, *STREAMS]], ("weight",)),
         ("qwen2", [[QKV], [QKV, GATE_UP]], ("weight", "bias")),
         ("qwen2", [[QKV]], ("weight",)),
         ("gpt-oss", [[QKV, EXPERTS], [EXPERTS]], ("weight", "bias")),
     ],
-    ids=["qwen35", "qwen35 mixed", "qwen35moe mixed", "with biases", "with biases apart", "experts with biases"],
+    ids=[
+        "qwen35",
+        "qwen35 mixed",
+        "qwen35moe mixed",
+        "qwen4exp",
+        "with biases",
+        "with biases apart",
+        "experts with biases",
+    ],
 )
 @pytest.mark.slow
 def test_merged_layers_give_the_same_logits(name, merges, kinds, tmp_path):
@@ -52,6 +62,17 @@ def test_a_merged_tensor_may_have_a_scale(tmp_path):
     changes["blk.0.attn_qkv_gate.scale"] = np.float32([0.25])
     path = write(tmp_path / "model.gguf", "qwen35", tensors=changes)
     assert worst_error(path, *fixture("qwen35")[1:], chunks=[None]) <= TOLERANCE
+
+
+def test_qwen3_next_runs_with_its_first_converters_one_tensor_for_each_key_head(tmp_path):
+    tensors, changes = tensors_of("qwen3next"), {}
+    for block in ("blk.0", "blk.2"):
+        names = f"{block}.attn_qkv.weight", f"{block}.attn_gate.weight"
+        parts = *np.split(tensors[names[0]], [64, 128]), tensors[names[1]]
+        grouped = np.concatenate([part.reshape(2, -1, 64) for part in parts], axis=1)
+        changes |= dict.fromkeys(names) | {f"{block}.ssm_in.weight": grouped.reshape(-1, 64)}
+    path = write(tmp_path / "model.gguf", "qwen3next", tensors=changes)
+    assert worst_error(path, *fixture("qwen3next")[1:], chunks=[None]) <= TOLERANCE
 
 
 def test_phi3_runs_with_its_gates_apart(tmp_path):

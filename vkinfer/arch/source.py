@@ -75,9 +75,11 @@ class Source:
         require(1 <= value <= largest, f"{key} is {value}, not from 1 to {largest}")
         return value
 
-    def count(self, key: str, largest: int = LARGEST_DIMENSION) -> int:
-        """Reads a whole number that may be 0, and counts as 0 if it is missing."""
-        return self.size(key, largest=largest) if self.number(key, 0) else 0
+    def count(self, key: str, largest: int = LARGEST_DIMENSION, block: str = "") -> int:
+        """Reads a `size` that may be 0, and counts as 0 if it is missing."""
+        in_array = block and self._metadata.is_array(self._key(key))
+        value = self.of_each_block(key)[self.blocks.index(block)] if in_array else self.number(key, 0)
+        return self.size(key, largest=largest, block=block) if value else 0
 
     def integer(self, key: str, largest: int) -> int:
         """Reads a whole number from 0 to `largest`, which must be there."""

@@ -22,6 +22,7 @@ from vkinfer.ops.attention_tiles import (
 )
 from vkinfer.ops.heads import Preparation
 from vkinfer.ops.kv_cache import KvCache
+from vkinfer.ops.sparse import SelectedBlocks
 from vkinfer.ops.step import Rows, Step
 
 SHALLOW = 512
@@ -42,16 +43,18 @@ def attend(
     sinks: Buffer | None = None,
     causal: bool = True,
     softcap: float = 0,
+    selected: SelectedBlocks | None = None,
 ) -> Rows:
     """Adds a layer's attention to the step, and puts the batch's keys and values into the cache.
 
     `sinks` are scores times log2(e). With a `softcap`, each scaled score becomes softcap * tanh(score / softcap).
+    With `selected`, attention is sparse: each row sees only its own choice of keys.
 
     However many sequences there are, one dispatch serves all the prompts, and one all the decoding rows.
     """
     heads, shape = cache.heads, step.shape
     output = step.rows("attention", projections.count, heads.count * heads.size)
-    layer = Layer(step, projections, preparation, cache, output, scale, sinks, causal, softcap)
+    layer = Layer(step, projections, preparation, cache, output, scale, sinks, causal, softcap, selected)
     prompts = step.tile("attention", Attention(heads, cache.format, shape.rows, False)) if shape.prompts else None
     single_rows = None
     if shape.split_rows:
@@ -79,6 +82,7 @@ class Layer:
         sinks: Buffer | None = None,
         causal: bool = True,
         softcap: float = 0,
+        selected: SelectedBlocks | None = None,
     ) -> None:
         self._step, self._cache, self._heads, self._output = step, cache, (heads := cache.heads), output
         self._sharing, self._subgroup = heads.count // heads.kv_count, step.workspace.capabilities.narrow_subgroup_size
@@ -101,7 +105,9 @@ class Layer:
             "SCALE": self.scale,
             "SOFTCAP": softcap * math.log2(math.e),
             "SPLITS": 1,
+            **(selected.constants if selected else {}),
         }
+        self._selected = selected.buffer if selected else self.queries
 
     def prepare(self, halves: bool = False, grouped: bool = False) -> Dispatch:
         threads = self._step.threads(128)
@@ -161,7 +167,7 @@ class Layer:
         batch = map(step.part, ("batch", "rows", "chunks", splits))
         tables = step.page_tables(self._heads.window > 0, self._cache.offset)
         written = map(Out, (self.queries, output, partials or output))
-        return Dispatch(variant, groups, (*batch, *tables, *self._inputs, *written))
+        return Dispatch(variant, groups, (*batch, *tables, *self._inputs, *written, self._selected))
 
     def _stage(self, dispatch: Dispatch, rows: int, sequences: int) -> Stage:
         heads = self._heads

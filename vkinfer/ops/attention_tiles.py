@@ -57,6 +57,7 @@ class ScalarTile:
 
     def kernel(self, workspace: Workspace, constants: dict[str, Constant]) -> Kernel:
         in_one_page = 4 * self.threads <= PAGE * self.lanes * self.sets  # a turn of keys
+        in_one_page &= not (constants.get("BLOCK") and constants["BY_ROW"])  # sparse attention gathers them
         return kernel(
             "attention_scalar",
             self.subgroup_size,
