@@ -30,6 +30,18 @@ public struct Gelu : IActivation
     }
 }
 
+/// x times the normal distribution's CDF, which is within 1e-7 by formula 26.2.17 of Abramowitz and Stegun.
+public struct ExactGelu : IActivation
+{
+    public static float gated(float gate, float value)
+    {
+        let t = 1 / (1 + 0.2316419 * abs(gate));
+        let series = t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))));
+        let tail = 0.3989422804 * exp(-0.5 * min(gate * gate, 160)) * series;
+        return gate * (gate < 0 ? tail : 1 - tail) * value;
+    }
+}
+
 public struct SquaredRelu : IActivation
 {
     public static float gated(float gate, float value) { return (gate < 0 ? 0 : gate * gate) * value; }

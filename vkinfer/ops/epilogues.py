@@ -13,6 +13,7 @@ class Activation(StrEnum):
 
     SILU = "Silu"
     GELU = "Gelu"
+    EXACT_GELU = "ExactGelu"
     CLAMPED_SILU = "ClampedSilu"
     SQUARED_RELU = "SquaredRelu"
 
