@@ -59,8 +59,9 @@ def read_mlp(source: Source, block: str, gated: bool = True) -> MlpWeights[Matri
 
 def read_mixture(source: Source, block: str, gating: Gating = SOFTMAX, gated: bool = True) -> MixtureWeights:
     count = source.size("expert_count", largest=MOST_EXPERTS)
-    used = source.size("expert_used_count", largest=min(count, MOST_USED))
-    hidden = source.count("expert_feed_forward_length") or source.size("feed_forward_length", block=block)
+    used = source.size("expert_used_count", largest=min(count, MOST_USED), block=block)
+    hidden = source.count("expert_feed_forward_length", block=block)
+    hidden = hidden or source.size("feed_forward_length", block=block)
     latent = _read_latent(source, block)
     width = latent.down.rows if latent else source.hidden_size
     require(hidden % 2 == width % 2 == 0, "its experts have odd sizes")
