@@ -19,7 +19,7 @@ import common.nonlinear;
 public extern static const uint VALUE_HEAD;
 /// A query sees this many places, ending with its own; 0 for all.
 public extern static const uint WINDOW;
-/// Whether it sees none after its own. Otherwise it sees to the end of its chunk.
+/// Whether it sees none after its own. Otherwise it sees to the end of its chunk, or as far ahead as its WINDOW reaches back.
 public extern static const bool CAUSAL;
 /// Whether each head has a score that takes its share of the softmax, and has no value.
 public extern static const bool SINKS;
@@ -62,7 +62,7 @@ public struct Query
         row = chunk.firstRow + inChunk;
         head = kvHead * SHARING + number % SHARING;
         place = chunk.start + inChunk;
-        lastKey = CAUSAL ? place : chunk.start + chunk.rows - 1;
+        lastKey = CAUSAL ? place : min(chunk.start + chunk.rows, WINDOW == 0 ? ~0u : place + WINDOW) - 1;
     }
 
     public uint firstKey() { return WINDOW == 0 ? 0 : max(place + 1, WINDOW) - WINDOW; }

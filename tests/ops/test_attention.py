@@ -242,6 +242,7 @@ def test_a_turn_of_keys_may_span_several_pages():
 def test_attention_both_ways_stays_within_each_chunk():
     with in_floats() as rig:
         check_batch(rig, Heads(6, 2, 32), "f16", StepShape(64, prompts=2), [(0, 37), (0, 9)], FLOATS, causal=False)
+        check_batch(rig, Heads(6, 2, 32, 11), "f16", StepShape(64, prompts=2), [(0, 37), (0, 9)], FLOATS, causal=False)
 
 
 def test_the_dispatches_do_not_grow_with_the_sequences():

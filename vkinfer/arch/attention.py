@@ -41,7 +41,7 @@ class SelfAttention:
 
     Biases, the norms of queries and keys, and sinks are used wherever the file has them. With `shared`, the layer has
     no keys and values of its own, and reads that cache. `norm` is for families whose norm is not RMSNorm. A `softcap`
-    bounds the scores.
+    bounds the scores. An encoder's attention is not `causal`, and BERT's is not `pre_norm`: its input comes normalized.
     """
 
     def __init__(
@@ -54,11 +54,13 @@ class SelfAttention:
         shared: KvCache | None = None,
         norm: Norm | None = None,
         softcap: float = 0,
+        causal: bool = True,
+        pre_norm: bool = True,
     ) -> None:
         require(0 <= softcap < 1e30, f"its attention scores are capped at {softcap}")
-        self.softcap = softcap
+        self.softcap, self.causal = softcap, causal
         self.scale = source.factor("attention.scale", scale or heads.size**-0.5)
-        self.attn_norm = norm or source.norm(f"{block}.attn_norm")
+        self.attn_norm = (norm or source.norm(f"{block}.attn_norm")) if pre_norm else None
         self.preparation = replace(preparation, has_keys=shared is None)
         if f"{block}.attn_q_norm.weight" in source:
             query_norm = source.norm(f"{block}.attn_q_norm", heads.size)
@@ -81,5 +83,7 @@ class SelfAttention:
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         projections = step.rows("projections", x.count, self.attn_qkv.rows)
         linear(step, "qkv", x, self.attn_qkv, epilogues.store(projections), self.attn_norm)
-        mixed = attend(step, projections, self.preparation, self.cache, self.scale, self.sinks, softcap=self.softcap)
+        mixed = attend(
+            step, projections, self.preparation, self.cache, self.scale, self.sinks, self.causal, self.softcap
+        )
         linear(step, "attention output", mixed, self.attn_output, into)
