@@ -73,7 +73,7 @@ def test_pull_fetches_and_list_shows(vkinfer, hello, tmp_path, monkeypatch):
     size = f"{path.stat().st_size / 1024:.1f}"
     assert row.split() == ["Qwen/Qwen3-4B-GGUF:Q8_0", size, "KiB", "qwen3-4b:Q8_0", str(path)]
     assert odd.startswith("Qwen/Qwen3-4B-GGUF:\\x1b[2J.gguf")
-    assert re.search("^qwen3-4b +Qwen/Qwen3-4B-GGUF$", vkinfer("list", "--catalog").out, re.MULTILINE)
+    assert re.search(r"^qwen3-4b +Qwen/Qwen3-4B-GGUF +4B +~2\.3 GiB$", vkinfer("list", "--catalog").out, re.MULTILINE)
 
 
 def test_info_describes_a_model_without_opening_a_device(vkinfer, scripted, monkeypatch):

@@ -34,15 +34,19 @@ def list_models(
     paths: Annotated[bool, typer.Option("--paths", help="Show each model's file too.")] = False,
 ) -> None:
     """Show the models that are on disk."""
-    from vkinfer.files.catalog import catalog as repositories
+    from vkinfer.files.catalog import catalog_entries
 
+    entries = catalog_entries()
     if catalog:
-        write(plain_table([("NAME", "REPOSITORY"), *repositories().items()], "<<"))
+        known = [
+            (name, e.repository, f"{e.billions:g}B", f"~{e.size / (1 << 30):.1f} GiB") for name, e in entries.items()
+        ]
+        write(plain_table([("NAME", "REPOSITORY", "PARAMETERS", "AT 4 BITS"), *known], "<<>>"))
         return
 
     from vkinfer.files.stock import models_on_disk
 
-    short_names = {repository: name for name, repository in repositories().items()}
+    short_names = {entry.repository: name for name, entry in entries.items()}
     rows = [("MODEL", "SIZE", "SHORT NAME", "PATH" * paths)]
     for model in models_on_disk():
         repository, _, quantization = model.name.partition(":")

@@ -20,7 +20,7 @@ _OTHERS = "version", "block_size", "sign_mode", "tied_output", "gdn_v_grouped"
 
 _LINEAR_LAYER = re.compile(
     r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|qkv_gate|output)|ssm_out"
-    r"|ffn_(gate|up|gate_up|down)(_shexp)?))\.weight"
+    r"|ffn_(gate|up|gate_up|down)(_exps|_shexp)?))\.weight"
 )
 
 

@@ -3,13 +3,14 @@
 from vkinfer.gpu.capabilities import configured_capabilities
 from vkinfer.gpu.device import find_device
 from vkinfer.gpu.findings import recall, remember
-from vkinfer.measure.check import feed_forward, layers, multiplications, rotations, sequences
+from vkinfer.measure.check import feed_forward, latents, layers, multiplications, rotations, sequences, state_spaces
 from vkinfer.measure.check.diagnosis import Diagnosis
 from vkinfer.measure.check.probes import PROBES
 from vkinfer.measure.speed import ensure_speed
 from vkinfer.progress import Progress, silent
 
-CASES = (*PROBES, *multiplications.CASES, *feed_forward.CASES, *sequences.CASES, *layers.CASES, *rotations.CASES)
+_KINDS = multiplications, feed_forward, sequences, latents, state_spaces, layers, rotations
+CASES = (*PROBES, *(case for kind in _KINDS for case in kind.CASES))
 
 
 def check_device(wanted: int | str | None, progress: Progress = silent) -> Diagnosis:
