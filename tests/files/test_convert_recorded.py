@@ -10,8 +10,10 @@ import pytest
 from tests.engine.models import DATA
 from tests.files.recorded import summary, write_checkpoint
 from tests.files.samples import sentencepiece_model
+from vkinfer.engine.survey import Survey
 from vkinfer.errors import VkinferError
 from vkinfer.files.convert import convert
+from vkinfer.files.gguf import read_gguf
 
 RECORDS = json.loads(gzip.decompress((DATA / "conversions.json.gz").read_bytes()))
 
@@ -110,6 +112,13 @@ def test_a_setting_of_the_wrong_kind_is_no_crash(name, tmp_path):
         except VkinferError:
             continue
         assert gguf.GGUFReader(path).tensors, (key, value)
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_the_engine_accepts_every_key_and_tensor_of_a_quantized_conversion(name, tmp_path):
+    file = read_gguf(converted(name, tmp_path, "q4_k_m"))
+    model = Survey(file, "f16")
+    assert model.weights() > 0 and (not name.endswith("-head") or Survey(file, "f16", head_of=model).weights() > 0)
 
 
 def test_a_table_in_pieces_is_quantized_like_a_whole_one(tmp_path):

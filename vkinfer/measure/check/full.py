@@ -3,13 +3,23 @@
 from vkinfer.gpu.capabilities import configured_capabilities
 from vkinfer.gpu.device import find_device
 from vkinfer.gpu.findings import recall, remember
-from vkinfer.measure.check import feed_forward, latents, layers, multiplications, rotations, sequences, state_spaces
+from vkinfer.measure.check import (
+    feed_forward,
+    latents,
+    layers,
+    multiplications,
+    rotations,
+    sequences,
+    sparse,
+    state_spaces,
+    streams,
+)
 from vkinfer.measure.check.diagnosis import Diagnosis
 from vkinfer.measure.check.probes import PROBES
 from vkinfer.measure.speed import ensure_speed
 from vkinfer.progress import Progress, silent
 
-_KINDS = multiplications, feed_forward, sequences, latents, state_spaces, layers, rotations
+_KINDS = multiplications, feed_forward, sequences, latents, state_spaces, streams, sparse, layers, rotations
 CASES = (*PROBES, *(case for kind in _KINDS for case in kind.CASES))
 
 
