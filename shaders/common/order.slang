@@ -14,6 +14,7 @@ public struct Order
     /// For experts: each choice's staged row.
     uint* places;
 
+    public static uint item(uint3 workgroup) { return workgroup.y * max(USED, 1) + workgroup.x; }
     public bool has(uint item) { return item < batch->count * max(USED, 1); }
     public uint source(uint item) { return item / COPIES; }
     public uint target(uint item) { return USED == 0 ? item : places[item]; }

@@ -20,10 +20,11 @@ struct Arguments
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
     let thread = threadIndex(localIndex);
-    if (!arguments.order.has(workgroup.x))
+    let item = Order.item(workgroup);
+    if (!arguments.order.has(item))
         return;
-    let source = arguments.order.source(workgroup.x);
-    let row = arguments.order.target(workgroup.x);
+    let source = arguments.order.source(item);
+    let row = arguments.order.target(item);
     float squares = 0;
     for (uint first = 0; first < OCTETS; first += THREADS)
     {

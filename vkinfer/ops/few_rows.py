@@ -17,6 +17,8 @@ from vkinfer.ops.step import Step
 from vkinfer.ops.weights import Matrix
 from vkinfer.ops.workspace import Workspace
 
+_FEW_ROWS_A_CORE = 3  # with no more, even a long prompt leaves cores idle unless warps divide the columns
+
 
 @dataclass(frozen=True)
 class SplitTile:
@@ -102,7 +104,7 @@ class FewRows:
         """
         shape = self.matmul
         steps = divide_up(shape.columns, 4 * GROUP)
-        if shape.tokens > 32 and shape.rows > 2 * cores:  # many sequences, whose tiles fill the cores
+        if shape.tokens > 32 and shape.rows > _FEW_ROWS_A_CORE * cores:  # many sequences, whose tiles fill the cores
             return SplitTile(2 if shape.bits <= 16 else 1, 32, min(8, power_of_two_from(steps)))
         fragments = shape.rows / 16 / cores
         tall = shape.tokens > 16 and (1 < fragments <= 2 or fragments >= 8)
@@ -139,7 +141,8 @@ class FewRows:
 
 
 def _is_small(workspace: Workspace, rows: int, columns: int) -> bool:
-    return workspace.fragments is not None and rows <= 2 * workspace.capabilities.cores and columns >= 1024
+    is_flat = rows <= _FEW_ROWS_A_CORE * workspace.capabilities.cores and columns >= 1024
+    return workspace.fragments is not None and is_flat
 
 
 def has_few_results(step: Step, rows: int, matrix: Matrix) -> bool:

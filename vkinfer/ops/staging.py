@@ -105,11 +105,12 @@ class Input:
         on_gpu = 128 if columns <= 2048 else 256 if columns <= 8192 else 512
         threads = 64 if capabilities.cpu else step.threads(on_gpu, narrow)
         order = self.order or Order(step.batch, 0, 1, self.rows.count)
+        each = max(order.used, 1)
         dispatch = Dispatch(
             kernel(
                 shader, narrow, THREADS=threads, USED=order.used, COPIES=order.copies, **self.constants, **constants
             ),
-            (self.rows.count * order.copies,),
+            (each, self.rows.count * order.copies // each),  # one side of a grid may end at 65,535
             (step.batch, order.places, *self.arguments, Out(staged), Out(factors)),
         )
         step.add(f"{self.layer} input", dispatch, bytes=self.rows.buffer.size + size)
