@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 from vkinfer.arch import build_head, build_network
 from vkinfer.arch.decoder import Decoder
 from vkinfer.errors import VkinferError
-from vkinfer.files.gguf import GgufFile, require_language_model
+from vkinfer.files.gguf import GgufFile, Metadata, require_language_model
 from vkinfer.gpu.memory import Block, Buffer, padded_size
 from vkinfer.ops.arithmetic import divide_up, round_up
 from vkinfer.ops.batch import PAGE
@@ -58,7 +58,7 @@ class Survey:
         self.layout, self.context, self._vocabulary = network.layout, network.context, network.vocabulary
 
         name = file.metadata.string("general.architecture")
-        used, experts = (file.metadata.integer(f"{name}.expert{key}_count", 0) for key in ("_used", ""))
+        used, experts = (_most(file.metadata, f"{name}.expert{key}_count") for key in ("_used", ""))
         self.expert_share = used / max(experts, 1)
         tensors = (tensor for key, tensor in file.tensors.items() if key.startswith(("blk.", "per_layer_model")))
         shapes = {tensor.shape for tensor in tensors if len(tensor.shape) > 1}
@@ -102,3 +102,8 @@ class Survey:
     def _note(self, size: int, use: Use) -> Buffer:
         self.buffers.append((padded_size(size), use))
         return nowhere(size)
+
+
+def _most(metadata: Metadata, key: str) -> int:
+    """A count, or the largest of those that the blocks each have."""
+    return int(metadata.array(key).max(initial=0)) if metadata.is_array(key) else metadata.integer(key, 0)
