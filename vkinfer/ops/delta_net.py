@@ -1,16 +1,21 @@
 """The recurrent layer of Qwen's hybrid models: a gated delta net (https://arxiv.org/abs/2412.06464)."""
 
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
 from vkinfer.gpu.commands import Argument, Dispatch, Out
-from vkinfer.gpu.kernel import kernel
+from vkinfer.gpu.kernel import Constant, kernel
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import divide_up, round_up
+from vkinfer.ops.convolution import sequences
+from vkinfer.ops.fragments import WARP
 from vkinfer.ops.norm import Norm, normalize
 from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.workspace import Workspace
 
-_THREADS, _LANES = 128, 8
-_STRIP = 2 * _THREADS // _LANES
+# As in `delta.slang`.
+_STRIP, _LANES, _SPAN = 32, 8, 16
+_THREADS = _STRIP // 2 * _LANES
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,49 @@ class DeltaShape:
         return 4 * self.strips * self.padded_key * _STRIP
 
     @property
+    def can_be_chunked(self) -> bool:
+        """Whether heads are whole strips, and so small that a warp's share of a matrix fits in its registers."""
+        return (
+            self.key % _STRIP == self.value % _STRIP == 0
+            and self.key <= 128
+            and self.value_heads <= 64 * self.key_heads
+        )
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The keys, values and rates of a chunk of tokens: the `Inputs` of `delta.slang`."""
+        return _SPAN * (2 * (self.key_heads * self.key + self.value_heads * self.value) + 8 * self.value_heads)
+
+    @property
     def state_bytes(self) -> int:
-        """What a layer keeps of a sequence: its matrices, and then the convolution's last inputs."""
-        return self.matrix_bytes + 4 * self.strips * self.taps * self.strip_channels
+        """What a layer keeps of a sequence: its matrices, the convolution's last inputs, and an unfinished chunk."""
+        history = 4 * self.strips * (self.taps * self.strip_channels + 32)
+        return self.matrix_bytes + history + self.chunk_bytes * self.can_be_chunked
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        heads = {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "GROUPED": self.grouped}
+        return {**heads, "KEY": self.key, "VALUE": self.value, "TAPS": self.taps}
+
+
+class Reading(StrEnum):
+    """How a delta net reads a prompt."""
+
+    CHUNKS = "in chunks"
+    TOKENS = "by tokens"
+
+
+@dataclass(frozen=True)
+class DeltaPrompts:
+    """Which kernels read prompts. It holds for any number of tokens, so that a row's bits don't vary."""
+
+    shape: DeltaShape
+
+    def default(self, workspace: Workspace) -> Reading:
+        return self.candidates(workspace)[0]
+
+    def candidates(self, workspace: Workspace) -> list[Reading]:
+        return [Reading.CHUNKS] * (self.shape.can_be_chunked and workspace.fragments is not None) + [Reading.TOKENS]
 
 
 def delta_net(
@@ -57,35 +102,28 @@ def delta_net(
 ) -> Rows:
     """Adds a gated delta net to the step.
 
-    The layer's part of each state is `offset` bytes in. The rest is laid out as `delta_net.slang` describes.
+    The layer's part of each state is `offset` bytes in. The rest is laid out as `delta.slang` describes.
     """
-    room = (step.workspace.capabilities.shared_memory - 16 * _THREADS) // (4 * shape.strip_channels + 32)
-    chunk = next(size for size in (16, 8, 4, 2, 1) if size <= room)
     output = step.rows("attention", projections.count, shape.value_heads * shape.value)
-    constants = {
-        "THREADS": _THREADS,
-        "KEY_HEADS": shape.key_heads,
-        "VALUE_HEADS": shape.value_heads,
-        "GROUPED": shape.grouped,
-        "KEY": shape.key,
-        "VALUE": shape.value,
-        "TAPS": shape.taps,
-        "LANES": _LANES,
-    }
-    batch, places = map(step.part, ("batch", "chunks", "states")), (offset // 4, (offset + shape.matrix_bytes) // 4)
-    arguments: tuple[Argument, ...] = (*batch, projections.buffer, taps, decays, Out(output.buffer), *places)
-    drafts = step.shape.verifies
-    dispatches = [
-        Dispatch(
-            kernel(
-                "delta_net", **constants, CHUNK=chunk if prompts and not drafts else 1, PROMPTS=prompts, DRAFTS=drafts
-            ),
-            (divide_up(shape.value, _STRIP), shape.value_heads, sequences),
-            arguments,
-        )
-        for prompts, sequences in ((True, step.shape.prompts + step.shape.rows * drafts), (False, step.shape.decodes))
-        if sequences
-    ]
+    layer: tuple[Argument, ...] = (*sequences(step), projections.buffer, taps, decays, offset // 4)
+    problem, strips = DeltaPrompts(shape), (divide_up(shape.value, _STRIP), shape.value_heads)
+    pending = Reading.CHUNKS in problem.candidates(step.workspace)
+
+    def by_tokens(count: int, chunk: int = 1, prompts: bool = True) -> Dispatch:
+        modes = {"CHUNK": chunk, "PROMPTS": prompts, "DRAFTS": step.shape.verifies, "PENDING": pending}
+        variant = kernel("delta_net", THREADS=_THREADS, **shape.constants, **modes)
+        return Dispatch(variant, (*strips, count), (Out(output.buffer), *layer))
+
+    dispatches = []
+    if step.shape.prompts and pending and step.tile("delta net", problem) == Reading.CHUNKS:
+        prepared = _prepare_chunks(step, shape, layer)
+        scan = kernel("delta_scan", THREADS=_STRIP // 16 * WARP, **shape.constants, **(step.workspace.fragments or {}))
+        dispatches.append(Dispatch(scan, (*strips, step.shape.prompts), (Out(output.buffer), prepared, *layer)))
+    elif step.shape.prompts:
+        room = (step.workspace.capabilities.shared_memory - 16 * _THREADS) // (4 * shape.strip_channels + 32)
+        dispatches.append(by_tokens(step.shape.prompts, next(size for size in (16, 8, 4, 2, 1) if size <= room)))
+    if step.shape.split_rows:
+        dispatches.append(by_tokens(step.shape.split_rows, prompts=step.shape.verifies))
     step.add(
         "delta net",
         *dispatches,
@@ -95,3 +133,16 @@ def delta_net(
     gates = replace(projections, buffer=projections.buffer.part(4 * shape.channels))
     normalize(step, output, norm, output, segments=shape.value_heads, gates=gates, sigmoid_gates=shape.sigmoid_gates)
     return output
+
+
+def _prepare_chunks(step: Step, shape: DeltaShape, layer: tuple[Argument, ...]) -> Buffer:
+    """Adds what needs no state, and returns a `Prepared` of `delta.slang` for each chunk."""
+    chunks = (step.shape.rows + 2 * (_SPAN - 1) * step.shape.prompts) // _SPAN  # a prompt may begin and end inside one
+    each = shape.chunk_bytes + 4 * _SPAN * (shape.key_heads * shape.key + shape.value_heads * (_SPAN + 2))
+    prepared, variant = (
+        step.scratch("delta chunks", chunks * each),
+        kernel("delta_prepare", THREADS=_SPAN**2, **shape.constants),
+    )
+    dispatch = Dispatch(variant, (shape.key_heads, chunks), (Out(prepared), *layer))
+    step.add("delta chunks", dispatch, bytes=prepared.size + 4 * step.shape.rows * shape.channels)
+    return prepared

@@ -88,9 +88,10 @@ def _on_matrices(problem: Attention, workspace: Workspace) -> AttentionTile | No
     return next(iter(problem.on_matrices(workspace)), None)
 
 
-def _delta_net(count: int, harness: Harness) -> Expectation:
-    rng, shape, start = np.random.default_rng(0), DeltaShape(1, 2, 128, 128, 4), tokens_for(count)
-    heads, end = shape.value_heads, 2 * start
+def _delta_net(earlier_rows: int, count: int, harness: Harness) -> Expectation:
+    """A step of `count` rows, after one of `earlier_rows`."""
+    rng, shape, start = np.random.default_rng(0), DeltaShape(1, 2, 128, 128, 4), tokens_for(earlier_rows)
+    heads, end = shape.value_heads, start + tokens_for(count)
     inputs, gates = rng.normal(size=(end, shape.channels)), rng.normal(size=(end, heads, shape.value))
     betas, alphas = rng.normal(size=(2, end, heads))
     taps, gains = rng.normal(size=(shape.channels, shape.taps)), rng.uniform(0.5, 1.5, shape.value)
@@ -99,8 +100,11 @@ def _delta_net(count: int, harness: Harness) -> Expectation:
     projections, layout = np.hstack([inputs, gates.reshape(end, -1), betas, alphas]), CacheLayout(KV_FORMATS["f16"])
     offset, kept = layout.recurrent_state(shape.state_bytes), harness.kept(end, layout)
     weights = harness.put(taps), harness.put(np.stack([rates, biases], axis=1)), Norm(harness.put(gains), EPSILON)
-    earlier, step = harness.alone(count, kept.chunk(0, start)), harness.alone(count, kept.chunk(start, start))
-    delta_net(earlier, harness.rows(projections[:start], count), shape, offset, *weights)
+    earlier, step = (
+        harness.alone(earlier_rows, kept.chunk(0, start)),
+        harness.alone(count, kept.chunk(start, end - start)),
+    )
+    delta_net(earlier, harness.rows(projections[:start], earlier_rows), shape, offset, *weights)
     output = delta_net(step, harness.rows(projections[start:], count), shape, offset, *weights)
 
     recent, memory, recalled = np.zeros_like(taps), np.zeros((heads, shape.value, shape.key)), []
@@ -112,7 +116,7 @@ def _delta_net(count: int, harness: Harness) -> Expectation:
         memory += (sigmoid(betas[t])[:, None] * (np.array(values) - memory @ key))[..., None] * key
         recalled.append(memory @ query / np.sqrt(shape.key))
     expected = (rms_norm(np.array(recalled)) * gains * silu(gates)).reshape(end, -1)
-    return Expectation(step.stages, reader(output, start), expected[start:], earlier=earlier.stages)
+    return Expectation(step.stages, reader(output, end - start), expected[start:], earlier=earlier.stages)
 
 
 _DECODE, _PREFILL = (StepShape(1, decodes=1), [(170, 1)]), (StepShape(32, prompts=1), [(120, 22)])
@@ -143,6 +147,7 @@ CASES = (
     Case("attention", "f16 variant, prefill", partial(_with_tile, _in_halves, "f16", _NARROW, *_PREFILL)),
     Case("attention", "f16, window, any matrices", partial(_with_tile, _on_matrices, "f16", _SLIDING, *_PREFILL)),
     Case("attention", "q8_0, any matrices", partial(_with_tile, _on_matrices, "q8_0", _NARROW, *_PREFILL)),
-    Case("delta net", "decode", partial(_delta_net, 1)),
-    Case("delta net", "prefill", partial(_delta_net, 32)),
+    Case("delta net", "decode", partial(_delta_net, 1, 1)),
+    Case("delta net", "prefill", partial(_delta_net, 32, 32)),
+    Case("delta net", "decode after prefill", partial(_delta_net, 32, 1)),
 )
