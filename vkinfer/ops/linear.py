@@ -9,20 +9,26 @@ from vkinfer.ops.matmul import matmul
 from vkinfer.ops.matvec import Selection, matvec
 from vkinfer.ops.norm import Norm, normalize
 from vkinfer.ops.rotate import rotated
-from vkinfer.ops.staging import Input
+from vkinfer.ops.staging import Input, staged_segments
 from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.weights import Matrix
 
 
-def linear(step: Step, name: str, x: Rows, matrix: Matrix, epilogue: Epilogue, norm: Norm | None = None) -> None:
+def linear(
+    step: Step, name: str, x: Rows, matrix: Matrix, epilogue: Epilogue, norm: Norm | None = None, segments: int = 1
+) -> None:
+    """Adds the layer to the step. Each of a row's `segments` has a norm of its own, with weights of its own."""
     assert x.columns == matrix.columns
-    if norm and norm.bias:
+    segment = x.columns // segments if segments > 1 else 0
+    staged = segment in staged_segments(step.workspace.capabilities) and not any(p.rotation for p in matrix.parts)
+    if norm and (norm.bias or (segment and not staged)):
         normalized = step.rows("normalized", x.count, x.columns)
-        normalize(step, x, norm, normalized)
-        x, norm = normalized, None
+        normalize(step, x, norm, normalized, segments=segments, tiled=segments == 1)
+        x, norm, segment = normalized, None, 0
     epilogue = epilogue.after("Biased", matrix.bias).after("Scaled", matrix.scales)
     for rotation, parts in groupby(matrix.parts, key=lambda part: part.rotation):
-        _multiply(step, Input(name, *rotated(step, x, norm, rotation)), replace(matrix, parts=(*parts,)), epilogue)
+        input = Input(name, *rotated(step, x, norm, rotation), segment=segment)
+        _multiply(step, input, replace(matrix, parts=(*parts,)), epilogue)
 
 
 def _multiply(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> None:
