@@ -155,7 +155,7 @@ class TestPreTokenizerName:
     ("keys", "reason"),
     [
         (gemma4() | {"merges": None}, "no list of merges"),
-        (byte_level(model="bert"), "'bert' is not supported"),
+        (byte_level(model="rwkv"), "'rwkv' is not supported"),
         (byte_level(model=None), "tokenizer.ggml.model"),
         (byte_level(tokens=[]), "no tokens"),
         (byte_level(tokens=np.arange(4)), "list of strings"),

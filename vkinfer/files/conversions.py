@@ -15,6 +15,11 @@ from vkinfer.paths import cache_folder
 from vkinfer.progress import Progress
 
 DEFAULT_TYPE = "q8_0"
+_ENCODERS_TYPE = "f16"  # they are small and only read prompts, so rounding would shift their scores and gain little
+
+
+def default_type(architecture: str) -> str:
+    return _ENCODERS_TYPE if "bert" in architecture else DEFAULT_TYPE
 
 
 def conversions() -> dict[str, Path]:
@@ -24,8 +29,11 @@ def conversions() -> dict[str, Path]:
 
 
 def find_conversion(repository: str, type: str) -> GgufFile | None:
-    with suppress(VkinferError):  # absent or corrupt, it is made again
-        return read_gguf(conversion_path(repository, type))
+    for each in [type] if type else [DEFAULT_TYPE, _ENCODERS_TYPE]:
+        with suppress(VkinferError):  # absent or corrupt, it is made again
+            file = read_gguf(conversion_path(repository, each))
+            if type or each == default_type(file.metadata.string("general.architecture", "")):
+                return file
     return None
 
 
@@ -37,10 +45,12 @@ def make_conversion(snapshot: Snapshot, type: str, progress: Progress, lasting: 
     if earlier and earlier.metadata.string(COMMIT_KEY, "") == snapshot.commit:
         return earlier.path
     del earlier  # Windows won't replace a file that is mapped
+    checkpoint = hub_checkpoint(snapshot, progress)
+    type = type or default_type(str(checkpoint.config.get("model_type")))
 
     def write(path: Path) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_conversion(hub_checkpoint(snapshot, progress), path, type or DEFAULT_TYPE, progress, force=True)
+        write_conversion(checkpoint, path, type, progress, force=True)
         return path
 
     path = conversion_path(snapshot.repository, type)

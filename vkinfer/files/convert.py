@@ -12,9 +12,9 @@ from huggingface_hub import metadata_load
 
 from vkinfer.atomic import atomic_write
 from vkinfer.errors import VkinferError
+from vkinfer.files.checkpoint.embedders import embedder_family
 from vkinfer.files.checkpoint.families import FAMILIES, Family
 from vkinfer.files.checkpoint.reader import Checkpoint, Weight
-from vkinfer.files.checkpoint.vocabulary import describe_vocabulary
 from vkinfer.files.download import HubUnreachableError, adopt, fetch, latest_snapshot
 from vkinfer.files.hub_cache import Snapshot, cached_checkpoint
 from vkinfer.files.k_quants import K_QUANTS, quantize_k
@@ -107,7 +107,7 @@ def _write_header(checkpoint: Checkpoint, writer: GGUFWriter, mix: str) -> _Tens
     _describe_licence(checkpoint, writer)
     # A checkpoint's JSON has no schema. Whatever in it is absent or of the wrong kind fails in this block.
     try:
-        describe_vocabulary(checkpoint, writer)
+        _family(checkpoint).vocabulary(checkpoint, writer)
         _describe_sampling(checkpoint, writer)
         weights = _family(checkpoint).describe(checkpoint, writer)
         checkpoint.refuse_unused_weights()
@@ -176,9 +176,10 @@ def _family(checkpoint: Checkpoint) -> Family:
             "Merge it into the model, as PEFT's merge_and_unload does, and convert the result."
         )
     model_type = str(checkpoint.config.get("model_type"))
-    if not (family := FAMILIES.get(model_type.removesuffix("_text"))):
+    if not (family := embedder_family(checkpoint) or FAMILIES.get(model_type.removesuffix("_text"))):
         raise VkinferError(
-            f"{checkpoint.name} is a {model_type!r} model, and only these can be converted: {', '.join(FAMILIES)}. "
+            f"{checkpoint.name} is a {model_type!r} model, and only these can be converted: {', '.join(FAMILIES)}, "
+            "and the embedders bert, roberta, xlm-roberta, nomic_bert and EmbeddingGemma. "
             "Use a GGUF of it."
         )
     if checkpoint.config.get("quantization_config"):

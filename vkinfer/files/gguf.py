@@ -138,18 +138,27 @@ def outline(path: Path, start: bytes, size: int | None = None) -> GgufFile:
     return GgufFile(path, header.metadata, tensors, size or end)
 
 
+def is_embedder(file: GgufFile) -> bool:
+    """Whether the file is that of an embedding model or a reranker."""
+    metadata = file.metadata
+    architecture = metadata.string("general.architecture", "")
+    pools = metadata.integer(f"{architecture}.pooling_type", 0) > 0
+    is_encoder = "bert" in architecture or "embedding" in architecture
+    is_whole = metadata.string("general.type", "model") not in ("adapter", "mmproj")
+    return is_whole and (pools or is_encoder or not metadata.flag(f"{architecture}.attention.causal", True))
+
+
 def require_language_model(file: GgufFile) -> None:
     """Refuses the kinds of GGUF file that cannot generate text, by saying what they are."""
     metadata = file.metadata
     architecture = metadata.string("general.architecture", "")
     kind = metadata.string("general.type", "model")
-    pools = metadata.integer(f"{architecture}.pooling_type", 0) > 0
     if architecture == "clip" or kind == "mmproj":
         problem = "is a vision or audio projector (clip), not a language model. Use the model that it came with."
     elif kind == "adapter":
         problem = "is a LoRA adapter, not a whole model. Merge it into its base model and use the result."
-    elif pools or "bert" in architecture or not metadata.flag(f"{architecture}.attention.causal", True):
-        problem = "is an embedding model, which cannot generate text. Use a chat or completion model."
+    elif is_embedder(file):
+        problem = "is an embedding model or a reranker, which cannot generate text. Use `vkinfer embed` or `serve`."
     elif not file.tensors:
         problem = "holds no weights: it is only a vocabulary or metadata. Use the whole model's file."
     else:

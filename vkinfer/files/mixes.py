@@ -41,6 +41,7 @@ _FALLBACKS = {
 
 # Small and sensitive: routers, convolutions, Mamba's vectors (which are stored as matrices) and positions.
 _EXACT = re.compile(r"(ffn_gate_inp(_shexp)?|ssm_conv1d|shortconv\.conv|_norm|position_embd)\.weight$|ssm_[ad]$")
+_ENCODERS_EXACT = {"token_types.weight", "cls.weight", "cls.output.weight"}
 _NEVER_QUANTIZED = re.compile(r"(ple_conv1d|indexer\.[qk]_proj)\.weight$")
 
 
@@ -73,7 +74,7 @@ def choose_types(shapes: Shapes, mix: str) -> dict[str, Type]:
         return usual
 
     def choose(name: str, shape: tuple[int, ...]) -> Type:
-        if len(shape) == 1 or _EXACT.search(name):
+        if len(shape) == 1 or _EXACT.search(name) or name in _ENCODERS_EXACT:
             return Type.F32
         type = Type.F16 if _NEVER_QUANTIZED.search(name) and usual != Type.BF16 else wanted(name)
         while shape[-1] % GGML_QUANT_SIZES[type][0]:  # a row must be a whole number of blocks

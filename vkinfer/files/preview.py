@@ -36,7 +36,7 @@ def preview(model: Path | OllamaModel | Absent, progress: Progress = silent) -> 
 def _preview_conversion(snapshot: Snapshot, type: str, progress: Progress) -> GgufFile:
     """The header that converting a checkpoint would write. It takes the JSON files and the tensors' shapes."""
     from vkinfer.files.checkpoint.reader import Weight
-    from vkinfer.files.conversions import DEFAULT_TYPE
+    from vkinfer.files.conversions import default_type
     from vkinfer.files.convert import hub_checkpoint, write_header_alone
     from vkinfer.files.download import fetch_start
 
@@ -46,8 +46,9 @@ def _preview_conversion(snapshot: Snapshot, type: str, progress: Progress) -> Gg
         return {name: Weight(shape, lambda: np.zeros(0, np.float32)) for name, shape in shapes.items()}
 
     checkpoint = replace(hub_checkpoint(snapshot, progress), list_unfetched=list_weights)
+    type = type or default_type(str(checkpoint.config.get("model_type")))
     with tempfile.TemporaryDirectory(prefix="vkinfer-") as folder:
-        write_header_alone(checkpoint, header := Path(folder, "header.gguf"), type or DEFAULT_TYPE)
+        write_header_alone(checkpoint, header := Path(folder, "header.gguf"), type)
         return outline(Path(snapshot.repository), header.read_bytes())
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vkinfer.errors import VkinferError
-from vkinfer.files.conversions import DEFAULT_TYPE, conversion_path
+from vkinfer.files.conversions import conversion_path, find_conversion
 from vkinfer.files.hub import find_on_disk, parse_name
 from vkinfer.files.hub_cache import Snapshot, cached_checkpoint, cached_snapshots, refs_to, repository_folder
 from vkinfer.files.names import HubName
@@ -69,11 +69,13 @@ def plan_removal(model: str) -> Removal:
 
 def _plan(name: HubName) -> Removal:
     path, certain = find_on_disk(name)
-    converted = conversion_path(name.repository, name.quantization)
+    found = find_conversion(name.repository, name.quantization)
+    converted = found.path if found else conversion_path(name.repository, name.quantization)
+    del found  # Windows won't delete a file that is mapped
     if path == converted or (name.quantization and not path and converted.is_file()):  # even a damaged one
         checkpoint = cached_checkpoint(name.repository)
         note = checkpoint and f"Its checkpoint stays, and `hf cache rm model/{checkpoint.repository}` deletes that."
-        return Removal(f"{name.repository}:{(name.quantization or DEFAULT_TYPE).upper()}", [converted], note=note or "")
+        return Removal(f"{name.repository}:{converted.stem.rpartition('--')[2].upper()}", [converted], note=note or "")
 
     snapshots = cached_snapshots(name.repository)
     for snapshot in snapshots:

@@ -17,6 +17,8 @@ from vkinfer.files.metadata import Metadata
 from vkinfer.text.pretokenizers import PreTokenizer
 from vkinfer.text.vocabulary import Kind, Vocabulary, malformed
 
+_MOST_KNOWN_WORDS, _LONGEST_KNOWN_WORD = 50_000, 32  # about 10 MB
+
 
 def merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
     """Join neighbours until no pair has a rank. The lowest rank goes first, and the leftmost pair among equals."""
@@ -71,10 +73,9 @@ class Codec(ABC):
     needs_bos = False  # whatever the file says
     adds_space = False  # whether `encode` puts a space before its text
 
+    @abstractmethod
     def encode(self, text: str) -> list[int]:
-        words = self._words(text)
-        tokens = {word: self._encode_word(word) for word in set(words)}
-        return [token for word in words for token in tokens[word]]
+        """The tokens of a text that has no special ones."""
 
     def restore(self, decoded: str) -> str:
         """The text that `encode` was given, from the decoded bytes of its tokens."""
@@ -83,6 +84,23 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, token: int) -> bytes:
         """The bytes of a token that is not special."""
+
+
+class Bpe(Codec):
+    """What the three forms share: a text is cut into words, and each word's symbols are merged."""
+
+    def encode(self, text: str) -> list[int]:
+        words, known = self._words(text), self._known_words
+        tokens = {word: known.get(word) or self._encode_word(word) for word in set(words)}
+        if len(known) > _MOST_KNOWN_WORDS:
+            known.clear()
+        known.update((word, ids) for word, ids in tokens.items() if len(word) <= _LONGEST_KNOWN_WORD)
+        return [token for word in words for token in tokens[word]]
+
+    @cached_property
+    def _known_words(self) -> dict[str, list[int]]:
+        """The tokens of words that earlier texts had, which most words of a later one are."""
+        return {}
 
     @abstractmethod
     def _words(self, text: str) -> list[str]:
@@ -113,7 +131,7 @@ class Codec(ABC):
         return [ids[piece] for piece in pieces]
 
 
-class SentencePiece(Codec):
+class SentencePiece(Bpe):
     """Tokens spell text, with ▁ for a space, or one byte as <0x0A>. The pair whose token scores highest is best."""
 
     add_bos = True
@@ -184,7 +202,7 @@ _LETTERS = [chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) 
 _BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_LETTERS)}
 
 
-class ByteLevel(Codec):
+class ByteLevel(Bpe):
     """Tokens spell bytes in GPT-2's alphabet. The pair that comes first in the file's list of merges is best."""
 
     def __init__(self, metadata: Metadata, pre: PreTokenizer) -> None:

@@ -10,6 +10,7 @@ from vkinfer.errors import VkinferError
 from vkinfer.files.metadata import Metadata
 from vkinfer.text.bpe import ByteLevel, Codec, Gemma4, SentencePiece
 from vkinfer.text.pretokenizers import choose_pre_tokenizer
+from vkinfer.text.subwords import Unigram, WordPiece
 from vkinfer.text.vocabulary import Kind
 
 
@@ -113,7 +114,12 @@ def _choose_codec(metadata: Metadata) -> Codec:
         return Gemma4(metadata)
     if model == "gpt2":
         return ByteLevel(metadata, choose_pre_tokenizer(metadata))
+    if model == "bert":
+        return WordPiece(metadata)
+    if model == "t5":
+        return Unigram(metadata)
     raise VkinferError(
         f"The tokenizer {model[:80]!r} is not supported. "
-        "Use a model whose vocabulary is SentencePiece ('llama'), byte-level BPE ('gpt2') or Gemma 4's ('gemma4')."
+        "Use a model whose vocabulary is SentencePiece ('llama'), byte-level BPE ('gpt2'), Gemma 4's ('gemma4'), "
+        "WordPiece ('bert') or Unigram ('t5')."
     )

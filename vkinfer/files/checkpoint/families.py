@@ -8,6 +8,7 @@ from gguf import GGUFWriter
 from vkinfer.files.checkpoint import deepseek, gemma, gpt2, granite, lfm2, llama, nemotron, qwen, qwen4, qwen_hybrid
 from vkinfer.files.checkpoint.module import Weights
 from vkinfer.files.checkpoint.reader import Checkpoint, Json
+from vkinfer.files.checkpoint.vocabulary import describe_vocabulary
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Family:
     """Gives the writer the hyperparameters, and returns the weights under their GGUF names."""
     makers_code: str = ""
     """The class that its makers' checkpoints name in `auto_map`, from before transformers had the family."""
+    vocabulary: Callable[[Checkpoint, GGUFWriter], None] = describe_vocabulary
 
 
 FAMILIES = {
