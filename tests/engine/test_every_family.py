@@ -27,6 +27,7 @@ def family(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Block, "__init__", noted)
         patch.setattr(Block, "close", lambda block: (sizes.pop(block, 0), close(block)))
+        patch.setattr("vkinfer.loading._head_for", lambda file: None)  # the drafts below are dictated
         with load(path, CONTEXT, parallel=3) as model:
             yield model, tokens, expected, sizes
 
@@ -40,6 +41,8 @@ def assert_recorded_logits(piece, row):
 def test_a_batch_and_a_cached_prefix_give_the_logits_of_a_lone_sequence(family, monkeypatch):
     model, tokens, expected, _ = family
     monkeypatch.setattr(NgramDrafter, "offers", lambda *_: False)
+    if model.engine.runner.network.context.long_rope:
+        pytest.skip("under LongRoPE, the start of a sequence has other logits than it has alone")
     forget(model)
     first = endless(model, tokens[:41], 6, temperature=0, checkpoints=[39])
     others = [endless(model, tokens[start:end], 5, temperature=0) for start, end in ((50, 53), (10, 70))]
