@@ -1,31 +1,53 @@
 // A causal convolution of each channel by itself, which carries on from one step of a sequence to the next.
 //
-// A sequence's state keeps the last inputs as a ring of [place % TAPS][channel]. A token's own input goes to the one
-// slot that it doesn't read, so many workgroups may convolve a channel while one of them writes it.
+// A sequence's state keeps the last inputs as a ring of [place % SLOTS][channel]. A token's own input goes to a slot that
+// it doesn't read, so many workgroups may convolve a channel while one of them writes it.
 module convolution;
 
 import common.batch;
 
-/// The convolution sees this many tokens.
+/// The convolution sees this many tokens. The ring has at least as many slots.
 public extern static const uint TAPS;
+public extern static const uint SLOTS;
 public extern static const uint CHANNELS;
 
-/// What is convolved.
+/// What is convolved, for the rows of a step.
 public interface ISignal
 {
     float at(uint row, uint channel);
 }
 
+public float* slot(float* ring, uint place) { return ring + place % SLOTS * CHANNELS; }
+
+/// One sequence's inputs: those of its chunk, and before them those in its ring.
+public struct Inputs<Signal : ISignal>
+{
+    public Signal signal;
+    public Chunk chunk;
+    public float* ring;
+
+    public float at(uint place, uint channel)
+    {
+        return place < chunk.start ? slot(ring, place)[channel] : signal.at(chunk.rowOf(place), channel);
+    }
+}
+
+public extension Chunk
+{
+    public uint end() { return start + rows; }
+    public uint rowOf(uint place) { return firstRow + place - start; }
+}
+
 /// One channel's weights and its latest inputs, the oldest first.
 public struct Window
 {
-    uint channel;
+    public uint channel;
     float bias;
     float taps[TAPS];
-    float inputs[TAPS];
+    float latest[TAPS];
 
-    /// The window just before the chunk's row number `offset`. `weights` is [tap][channel], and then the biases.
-    public static Window before<Signal : ISignal>(uint offset, Chunk chunk, uint channel, Signal signal, float* weights, float* ring)
+    /// `weights` is [tap][channel], and then the biases.
+    public static Window before<Signal : ISignal>(uint place, uint channel, Inputs<Signal> inputs, float* weights)
     {
         Window window;
         window.channel = channel;
@@ -33,13 +55,8 @@ public struct Window
         [ForceUnroll]
         for (uint i = 0; i < TAPS; i++)
         {
-            let back = TAPS - i;
             window.taps[i] = weights[i * CHANNELS + channel];
-            window.inputs[i] = 0;
-            if (i > 0 && back <= offset)
-                window.inputs[i] = signal.at(chunk.firstRow + offset - back, channel);
-            else if (i > 0 && back <= chunk.start + offset)
-                window.inputs[i] = ring[(chunk.start + offset - back) % TAPS * CHANNELS + channel];
+            window.latest[i] = i > 0 && TAPS - i <= place ? inputs.at(place + i - TAPS, channel) : 0;
         }
         return window;
     }
@@ -52,8 +69,8 @@ public struct Window
         [ForceUnroll]
         for (uint i = 0; i < TAPS; i++)
         {
-            inputs[i] = i + 1 < TAPS ? inputs[min(i + 1, TAPS - 1)] : input;
-            sum = fma(inputs[i], taps[i], sum);
+            latest[i] = i + 1 < TAPS ? latest[min(i + 1, TAPS - 1)] : input;
+            sum = fma(latest[i], taps[i], sum);
         }
         return sum;
     }
@@ -65,26 +82,21 @@ public struct Window
         for (uint i = 0; i < TAPS; i++)
         {
             if (whole || i + 1 == TAPS)
-                ring[(place + 1 + i) % TAPS * CHANNELS + channel] = inputs[i];
+                slot(ring, place + SLOTS - TAPS + 1 + i)[channel] = latest[i];
         }
     }
 }
 
-/// Convolves a channel of a tile of a prompt's rows. Rows past the prompt's end repeat its last input.
-///
-/// SIZE is at least TAPS, so only the first tile reads the ring. It also leaves the prompt's last inputs there.
+/// Convolves SIZE tokens of a channel, from the place `first`. Those past the chunk's end repeat its last input.
 [ForceInline]
 public void convolveTile<let SIZE : uint, Signal : ISignal>(
-    out float outputs[SIZE], uint tile, Chunk chunk, uint channel, Signal signal, float* weights, float* ring)
+    out float outputs[SIZE], uint first, uint channel, Inputs<Signal> inputs, float* weights)
 {
-    let last = chunk.rows - 1;
-    var window = Window.before(tile * SIZE, chunk, channel, signal, weights, ring);
+    var window = Window.before(first, channel, inputs, weights);
+    [ForceUnroll]
+    for (uint t = 0; t < SIZE; t++)  // all are on their way before any is waited for
+        outputs[t] = inputs.at(min(first + t, inputs.chunk.end() - 1), channel);
     [ForceUnroll]
     for (uint t = 0; t < SIZE; t++)
-        outputs[t] = window.push(signal.at(chunk.firstRow + min(tile * SIZE + t, last), channel));
-    if (tile > 0)
-        return;
-    window = Window.before(last, chunk, channel, signal, weights, ring);
-    window.push(signal.at(chunk.firstRow + last, channel));
-    window.keep(ring, chunk.start + last, true);
+        outputs[t] = window.push(outputs[t]);
 }

@@ -4,6 +4,9 @@
 // and the heads of a group share b and c. Each token does
 //     S = exp(rate * dt) S + dt x b^T,   output = (S c + skip * x) * silu(z).
 // The rows of S never meet. So a workgroup has a *strip* of them in registers, where LANES threads share a pair of rows.
+//
+// A prompt's token gets the same bits wherever steps end. For that, chunks begin at multiples of LANES, and S takes in
+// only whole ones. The tokens of an unfinished chunk wait in the convolution's ring, for whichever kernel comes next.
 module mamba;
 
 __exported import common.convolution;
@@ -19,6 +22,7 @@ public extern static const uint STATE;
 /// A workgroup is a square of LANES x LANES threads, and a prompt is read in chunks of LANES tokens.
 public static const uint LANES = 16;
 public static const uint STRIP = 2 * LANES;
+public static const uint STRIPS = (HEAD_SIZE + STRIP - 1) / STRIP;
 public static const uint INNER = HEADS * HEAD_SIZE;
 /// Quads of a row of S that a thread has. S, b and c are padded with zeros to what the threads hold.
 public static const uint QUADS = (STATE + 4 * LANES - 1) / (4 * LANES);
@@ -26,28 +30,20 @@ public static const uint PADDED = 4 * LANES * QUADS;
 
 public struct Projections : ISignal
 {
-    /// For each token: z, then the channels x, b and c, then each head's dt.
+    /// For each token: z, then the channels: x, b, c and each head's dt, whose convolution only adds its bias.
     float* rows;
 
-    float* row(uint row) { return rows + row * roundUp(INNER + CHANNELS + HEADS, 32); }
+    float* row(uint row) { return rows + row * roundUp(INNER + CHANNELS, 32); }
     public float2 gates(uint row, uint input) { return load2(this.row(row) + input); }
     public float at(uint row, uint channel) { return this.row(row)[INNER + channel]; }
-    public float step(uint row, uint head) { return this.row(row)[INNER + CHANNELS + head]; }
 }
 
 /// The channel of one of a group's 2 * PADDED values, b and then c. That of padding is some real one.
 public uint groupChannel(uint group, uint value) { return INNER + (value / PADDED * GROUPS + group) * STATE + min(value % PADDED, STATE - 1); }
+public uint stepChannel(uint head) { return CHANNELS - HEADS + head; }
 public bool isPadding(uint value) { return value % PADDED >= STATE; }
 
-/// A head's own weights.
-public struct Head
-{
-    public float rate;
-    public float stepBias;
-    public float skip;
-
-    public float step(float projected) { return softplus(projected + stepBias); }
-}
+public Tiling chunking() { return { LANES, true }; }
 
 /// A thread's part of a pair of rows of S. Its quads lie LANES apart.
 public struct Matrix
@@ -99,7 +95,7 @@ public struct Matrix
     }
 }
 
-/// What `mamba_prepare` leaves for `mamba_scan`.
+/// What `mamba_prepare` leaves for `mamba_scan`: LANES rows for each chunk, with zeros for the tokens that S has or that don't exist.
 public struct Prepared
 {
     static const uint GROUPS_AT = (INNER + 31) / 32 * 32;
@@ -125,15 +121,24 @@ public struct Mamba
     public Projections projections;
     /// The convolution's.
     public float* weights;
+    /// For each head: its rate and its skip.
     float* heads;
     /// Where this layer's ring is in a state, in words, and where its matrices are, as [head][input][PADDED].
-    public uint ringAt;
+    uint ringAt;
     uint matricesAt;
 
-    public Head head(uint number)
+    public float rate(uint head) { return heads[2 * head]; }
+    public float skip(uint head) { return heads[2 * head + 1]; }
+    public float* ring(float* state) { return state + ringAt; }
+    public Inputs<Projections> inputs(Chunk chunk, float* state) { return { projections, chunk, ring(state) }; }
+
+    /// How many tokens S has taken in. Each strip keeps the number after the matrices, so none waits for another.
+    public uint* takenAt(float* state, uint head, uint strip) { return (uint*)state + matricesAt + INNER * PADDED + head * STRIPS + strip; }
+
+    public uint taken(Chunk chunk, float* state, uint head, uint strip)
     {
-        let values = load4(heads + 4 * number);
-        return { values.x, values.y, values.z };
+        let kept = *takenAt(state, head, strip);
+        return chunk.start == 0 ? 0 : kept;
     }
 
     /// Where a lane's `Matrix` is, for the pair of rows from `input`.

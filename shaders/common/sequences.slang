@@ -7,6 +7,16 @@ import common.words;
 /// Whether the step verifies draft tokens, which may be wrong. Each row then leaves a state of its own.
 public extern static const bool DRAFTS = false;
 
+/// How prompts are cut into tiles of `size` tokens. `aligned` ones begin at its multiples, so maybe before their chunk.
+public struct Tiling
+{
+    public uint size;
+    public bool aligned;
+
+    public uint place(Chunk chunk, uint tile) { return (aligned ? chunk.start / size * size : chunk.start) + tile * size; }
+    public uint count(Chunk chunk) { return divideUp(chunk.start + chunk.rows - place(chunk, 0), size); }
+}
+
 /// A chunk with no rows stands for one that the batch doesn't have.
 public struct Sequences
 {
@@ -33,18 +43,26 @@ public struct Sequences
         return loadChunk(chunks, header.decodes + index);
     }
 
-    /// Finds the prompt that has a tile of `size` rows, and makes `tile` count from that prompt's start.
-    public Chunk promptOf(inout uint tile, uint size)
+    /// Finds the prompt that has a tile, and makes `tile` count from that prompt's first.
+    public Chunk promptOf(inout uint tile, Tiling tiling)
     {
         let header = *batch;
         for (uint i = 0; i < header.prompts; i++)
         {
             let chunk = loadChunk(chunks, header.decodes + i);
-            let tiles = divideUp(chunk.rows, size);
-            if (tile < tiles)
+            if (tile < tiling.count(chunk))
                 return chunk;
-            tile -= tiles;
+            tile -= tiling.count(chunk);
         }
         return { 0, 0, 0, 0 };
+    }
+
+    /// How many tiles the prompts before this one have.
+    public uint tilesBefore(uint index, Tiling tiling)
+    {
+        uint tiles = 0;
+        for (uint i = 0; i < index; i++)
+            tiles += tiling.count(prompt(i));
+        return tiles;
     }
 }

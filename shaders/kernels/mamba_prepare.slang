@@ -18,24 +18,24 @@ static const uint SPAN = THREADS / 2;
 /// [b, c][value][token]. The spare column spreads a thread's stores over the banks.
 groupshared float tile[2][SPAN][LANES + 1];
 
-/// The rows of one chunk of a prompt.
+/// One chunk of a prompt.
 struct Piece
 {
-    Chunk prompt;
-    uint number;
+    Inputs<Projections> inputs;
+    uint place;
+    uint taken;
+    uint firstRow;
 
-    uint row(uint t) { return prompt.firstRow + number * LANES + t; }
-    bool has(uint t) { return number * LANES + t < prompt.rows; }
+    uint row(uint t) { return firstRow + t; }
 
+    /// Gives dt for a head's channel, and otherwise a SiLU.
     [ForceInline]
-    void convolve(uint channel, out float outputs[LANES])
+    void convolve(uint channel, bool isStep, out float outputs[LANES])
     {
-        let layer = arguments.layer;
-        let ring = layer.sequences.states[prompt.sequence] + layer.ringAt;
-        convolveTile<LANES>(outputs, number, prompt, channel, layer.projections, layer.weights, ring);
+        convolveTile<LANES>(outputs, place, channel, inputs, arguments.layer.weights);
         [ForceUnroll]
         for (uint t = 0; t < LANES; t++)
-            outputs[t] = silu(outputs[t]);
+            outputs[t] = place + t < taken || place + t >= inputs.chunk.end() ? 0 : isStep ? softplus(outputs[t]) : silu(outputs[t]);
     }
 }
 
@@ -49,12 +49,12 @@ void prepareGroup(Piece piece, uint group, uint thread)
         let value = thread / SPAN * PADDED + within;
         float outputs[LANES] = {};
         if (within < STATE)
-            piece.convolve(groupChannel(group, value), outputs);
+            piece.convolve(groupChannel(group, value), false, outputs);
         [ForceUnroll]
         for (uint t = 0; t < LANES; t++)
         {
             tile[thread / SPAN][thread % SPAN][t] = outputs[t];
-            if (within < PADDED && piece.has(t))
+            if (within < PADDED)
                 arguments.prepared.group(piece.row(t), group)[value] = outputs[t];
         }
         GroupMemoryBarrierWithGroupSync();
@@ -62,36 +62,29 @@ void prepareGroup(Piece piece, uint group, uint thread)
             overlap = fma(tile[0][i][thread / LANES], tile[1][i][thread % LANES], overlap);
         GroupMemoryBarrierWithGroupSync();
     }
-    if (piece.has(thread / LANES))
-        arguments.prepared.overlaps(piece.row(thread / LANES), group)[thread % LANES] = overlap;
+    arguments.prepared.overlaps(piece.row(thread / LANES), group)[thread % LANES] = overlap;
 }
 
 void prepareInput(Piece piece, uint channel)
 {
     float outputs[LANES];
-    piece.convolve(channel, outputs);
+    piece.convolve(channel, false, outputs);
     [ForceUnroll]
     for (uint t = 0; t < LANES; t++)
-    {
-        if (piece.has(t))
-            arguments.prepared.inputs(piece.row(t))[channel] = outputs[t];
-    }
+        arguments.prepared.inputs(piece.row(t))[channel] = outputs[t];
 }
 
 void prepareSteps(Piece piece, uint head)
 {
-    let own = arguments.layer.head(head);
+    let rate = arguments.layer.rate(head);
     float steps[LANES];
-    [ForceUnroll]
-    for (uint t = 0; t < LANES; t++)
-        steps[t] = own.step(arguments.layer.projections.step(piece.row(piece.has(t) ? t : 0), head));
+    piece.convolve(stepChannel(head), true, steps);
     float decay = 0;
     [ForceUnroll]
     for (uint t = 0; t < LANES; t++)
     {
-        decay = fma(own.rate, steps[t], decay);
-        if (piece.has(t))
-            store2(arguments.prepared.step(piece.row(t), head), float2(steps[t], decay));
+        decay = fma(rate, steps[t], decay);
+        store2(arguments.prepared.step(piece.row(t), head), float2(steps[t], decay));
     }
 }
 
@@ -99,11 +92,13 @@ void prepareSteps(Piece piece, uint head)
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
     let thread = threadIndex(localIndex);
+    let layer = arguments.layer;
     var number = workgroup.y;
-    let prompt = arguments.layer.sequences.promptOf(number, LANES);
+    let prompt = layer.sequences.promptOf(number, chunking());
     if (prompt.rows == 0)
         return;
-    let piece = Piece(prompt, number);
+    let state = layer.sequences.states[prompt.sequence];
+    let piece = Piece(layer.inputs(prompt, state), chunking().place(prompt, number), layer.taken(prompt, state, 0, 0), workgroup.y * LANES);
     let column = (workgroup.x - GROUPS) * THREADS + thread;
     if (workgroup.x < GROUPS)
         prepareGroup(piece, workgroup.x, thread);

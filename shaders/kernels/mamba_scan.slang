@@ -46,16 +46,15 @@ struct Share
     float4 b[QUADS];
     float4 c[QUADS];
     float2 x;
-    float2 gates;
     float overlap;
-    /// dt, which is 0 past the prompt's end, and log decay(start, ...) of the thread's token, its column and the end.
+    /// dt, and log decay(start, ...) of the thread's token, its column and the end.
     float step;
     float3 decays;
 
-    __init(uint first, uint last, uint head, uint input, uint token, uint column)
+    __init(uint chunk, uint head, uint input, uint token, uint column)
     {
         let prepared = arguments.prepared;
-        let row = min(first + token, last);
+        let row = chunk * LANES + token;
         let group = head / (HEADS / GROUPS);
         [ForceUnroll]
         for (uint quad = 0; quad < QUADS; quad++)
@@ -64,18 +63,16 @@ struct Share
             c[quad] = load4(prepared.group(row, group) + PADDED + 4 * (quad * LANES + column));
         }
         x = load2(prepared.inputs(row) + input);
-        gates = arguments.layer.projections.gates(row, input);
         overlap = prepared.overlaps(row, group)[column];
         let own = load2(prepared.step(row, head));
         step = own.x;
-        decays = float3(own.y, prepared.step(min(first + column, last), head)[1], prepared.step(min(first + LANES - 1, last), head)[1]);
+        decays = float3(own.y, prepared.step(chunk * LANES + column, head)[1], prepared.step(chunk * LANES + LANES - 1, head)[1]);
     }
 
-    void publish(bool exists, float skip, uint token, uint column)
+    void publish(float skip, uint token, uint column)
     {
-        let dt = exists ? step : 0;
-        inputs[token * LANES + column] = float4(x, x * (dt * exp(decays.z - decays.x)));
-        mixing[token * LANES + column] = column < token ? 0 : overlap * exp(decays.y - decays.x) * dt + (column == token ? skip : 0);
+        inputs[token * LANES + column] = float4(x, x * (step * exp(decays.z - decays.x)));
+        mixing[token * LANES + column] = column < token ? 0 : overlap * exp(decays.y - decays.x) * step + (column == token ? skip : 0);
         if (token == 0)
             fading[column] = exp(decays.y);
     }
@@ -118,6 +115,16 @@ float2 recall(Matrix matrix, uint lane, uint thread)
     return trade<32>(sums[0], sums[8], thread);
 }
 
+/// Puts the prompt's last inputs in its ring, which `mamba_prepare` no longer reads. All its workgroups share the work.
+void keepInputs(Inputs<Projections> prompt, uint workgroup, uint thread)
+{
+    for (uint item = workgroup * THREADS + thread; item < min(prompt.chunk.rows, SLOTS) * CHANNELS; item += HEADS * STRIPS * THREADS)
+    {
+        let place = prompt.chunk.end() - 1 - item / CHANNELS;
+        slot(prompt.ring, place)[item % CHANNELS] = prompt.at(place, item % CHANNELS);
+    }
+}
+
 [numthreads(THREADS, 1, 1)]
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
@@ -131,25 +138,30 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     // Neighbouring threads are one lane of two pairs, since NVIDIA's GPUs serve their equal loads of a quad as one.
     let lane = thread / 2 % LANES;
     let pair = thread / (2 * LANES) * 2 + thread % 2;
-    let skip = layer.head(head).skip;
+    let skip = layer.skip(head);
     let prompt = layer.sequences.prompt(workgroup.z);
     if (prompt.rows == 0)
         return;
-    let last = prompt.firstRow + prompt.rows - 1;
-    let kept = layer.matrix(layer.sequences.states[prompt.sequence], pairInput(head, strip, pair), lane);
-    var share = Share(prompt.firstRow, last, head, moved, token, column);
+    let state = layer.sequences.states[prompt.sequence];
+    let kept = layer.matrix(state, pairInput(head, strip, pair), lane);
+    let firstChunk = layer.sequences.tilesBefore(workgroup.z, chunking());
+    let lastChunk = firstChunk + chunking().count(prompt) - 1;
+    var share = Share(firstChunk, head, moved, token, column);
     var matrix = Matrix(kept, prompt.start == 0);
 
     [loop]
-    for (uint first = prompt.firstRow; first <= last; first += LANES)
+    for (uint chunk = firstChunk; chunk <= lastChunk; chunk++)
     {
-        let current = AHEAD ? share : Share(first, last, head, moved, token, column);
-        current.publish(first + token <= last, skip, token, column);
+        let current = AHEAD ? share : Share(chunk, head, moved, token, column);
+        current.publish(skip, token, column);
         fill(0, current.c, token, column);
         if (!ONE_TILE)
             fill(B_AT, current.b, token, column);
         if (AHEAD)
-            share = Share(first + LANES, last, head, moved, token, column);
+            share = Share(min(chunk + 1, lastChunk), head, moved, token, column);
+        let first = chunking().place(prompt, chunk - firstChunk);
+        let place = clamp(first + token, prompt.start, prompt.end() - 1);
+        let gates = layer.projections.gates(prompt.rowOf(place), moved);
         GroupMemoryBarrierWithGroupSync();
 
         var result = recall(matrix, lane, thread) * fading[lane];
@@ -159,6 +171,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             fill(B_AT, current.b, token, column);
             GroupMemoryBarrierWithGroupSync();
         }
+        if (first + LANES > prompt.end() && pairExists(strip, pair))
+            matrix.store(kept);  // before it takes in an unfinished chunk
         matrix.decay(fading[LANES - 1]);
         [ForceUnroll]
         for (uint s = 0; s < LANES; s++)
@@ -171,9 +185,12 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         }
         results[lane * PITCH + pair] = result;
         GroupMemoryBarrierWithGroupSync();
-        if (first + token <= last && pairExists(strip, column))
-            writeGated(arguments.output, first + token, moved, results[token * PITCH + column], current.gates);
+        if (place == first + token && pairExists(strip, column))
+            writeGated(arguments.output, prompt.rowOf(place), moved, results[token * PITCH + column], gates);
     }
-    if (pairExists(strip, pair))
+    if (prompt.end() % LANES == 0 && pairExists(strip, pair))
         matrix.store(kept);
+    if (thread == 0)
+        *layer.takenAt(state, head, strip) = max(layer.taken(prompt, state, head, strip), prompt.end() / LANES * LANES);
+    keepInputs(layer.inputs(prompt, state), head * STRIPS + strip, thread);
 }

@@ -33,24 +33,33 @@ static const uint SIZE = TILE == 0 ? 1 : TILE;
 
 void write(uint row, uint channel, float value) { arguments.output[row * roundUp(CHANNELS, 32) + channel] = value; }
 
+/// A tile has at least TAPS rows, so only a prompt's first reads the ring. It also leaves the last inputs there.
 void readPrompt(uint index, uint channel)
 {
+    let tiling = Tiling(SIZE, false);
     var tile = index;
-    let chunk = arguments.sequences.promptOf(tile, SIZE);
+    let chunk = arguments.sequences.promptOf(tile, tiling);
     if (chunk.rows == 0)
         return;
+    let first = tiling.place(chunk, tile);
+    let last = chunk.end() - 1;
     float gates[SIZE], outputs[SIZE];
     [ForceUnroll]
     for (uint t = 0; t < SIZE; t++)
-        gates[t] = arguments.projections.gate(chunk.firstRow + min(tile * SIZE + t, chunk.rows - 1), channel);
-    let ring = arguments.sequences.states[chunk.sequence] + arguments.ringAt;
-    convolveTile<SIZE>(outputs, tile, chunk, channel, arguments.projections, arguments.weights, ring);
+        gates[t] = arguments.projections.gate(chunk.rowOf(min(first + t, last)), channel);
+    let inputs = Inputs<Projections>(arguments.projections, chunk, arguments.sequences.states[chunk.sequence] + arguments.ringAt);
+    convolveTile<SIZE>(outputs, first, channel, inputs, arguments.weights);
     [ForceUnroll]
     for (uint t = 0; t < SIZE; t++)
     {
-        if (tile * SIZE + t < chunk.rows)
-            write(chunk.firstRow + tile * SIZE + t, channel, gates[t] * outputs[t]);
+        if (first + t <= last)
+            write(chunk.rowOf(first + t), channel, gates[t] * outputs[t]);
     }
+    if (tile > 0)
+        return;
+    var window = Window.before(last, channel, inputs, arguments.weights);
+    window.push(inputs.at(last, channel));
+    window.keep(inputs.ring, last, true);
 }
 
 void decode(uint index, uint channel)
@@ -59,7 +68,8 @@ void decode(uint index, uint channel)
     let chunk = arguments.sequences.decoding(index, state);
     if (chunk.rows == 0)
         return;
-    var window = Window.before(0, chunk, channel, arguments.projections, arguments.weights, state + arguments.ringAt);
+    let inputs = Inputs<Projections>(arguments.projections, chunk, state + arguments.ringAt);
+    var window = Window.before(chunk.start, channel, inputs, arguments.weights);
     for (uint t = 0; t < chunk.rows; t++)
     {
         let row = chunk.firstRow + t;

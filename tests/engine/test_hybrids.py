@@ -1,19 +1,45 @@
 """Mamba-2 and short convolutions under everything that the engine does with a recurrent state."""
 
+import shutil
+from dataclasses import replace
+
 import pytest
+import synth
+from shapes import SHAPES
 
-from tests.engine import test_batching, test_drafts, test_prefix_reuse
+from tests.engine import test_batching, test_drafts, test_llama_cpp, test_prefix_reuse
+from tests.engine.models import DATA, TOLERANCE, load
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", ["lfm2moe", "granitehybrid", "nemotron_h_moe"])]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The model was trained on")]
+each_family = pytest.mark.parametrize("name", ["lfm2moe", "granitehybrid", "nemotron_h_moe"])
 
 
+@each_family
 def test_in_a_batch(name):
     test_batching.test_requests_join_and_leave_in_any_kind_of_layer(name)
 
 
+@each_family
 def test_with_the_prefix_cache(name):
     test_prefix_reuse.test_a_branch_is_reused_to_the_token(name)
 
 
+@each_family
 def test_under_speculation(name, monkeypatch):
     test_drafts.test_wrong_drafts_of_several_requests_leave_no_trace_in_any_page_or_state(name, monkeypatch)
+
+
+def test_a_repeated_request_gets_the_same_bits_though_mamba_reads_in_chunks():
+    with load(DATA / "granitehybrid.gguf") as model:
+        asked = [test_prefix_reuse.ask(model, test_batching.prompt(70), checkpoints=[27]) for _ in range(2)]
+    assert asked[0][0].reused == 0 < asked[1][0].reused
+    assert [piece.logprobs for piece in asked[0][1]] == [piece.logprobs for piece in asked[1][1]]
+
+
+@pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama-perplexity is not on the PATH")
+def test_quantized_nemotron_with_its_real_heads_and_widths_that_are_no_multiples_of_256(tmp_path):
+    """Every expert is used, so that llama.cpp's rounding of activations to 8 bits can't change a choice."""
+    sizes = {"width": 160, "heads": 2, "kv_heads": 1, "vocab": 320, "ffn": 96, "experts": (3, 3, 96), "shared": 224}
+    shape = replace(SHAPES["nemotron3-nano"], **sizes, layers=3, pattern="ME*", mamba=(4, 64, 128, 2))
+    synth.write(tmp_path / "model.gguf", shape, "q4_k_m")
+    assert test_llama_cpp.errors(tmp_path / "model.gguf").max() <= 3 * TOLERANCE

@@ -1,6 +1,7 @@
 """Mamba-2 and the short convolution against their definitions, token by token, in float64."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -19,11 +20,14 @@ STEPS = [  # each with its number of decoding rows, and its spans of (sequence, 
     (StepShape(1, decodes=1), 1, [(0, 2, 3)]),
     (StepShape(64, 2, 3), 1, [(0, 3, 4), (2, 0, 32), (1, 0, 17)]),
     (StepShape(4, decodes=4), 3, [(1, 17, 18), (2, 32, 33), (0, 4, 5)]),
-    (StepShape(64, 2, 3), 0, [(2, 33, 34), (1, 18, 19), (0, 5, 64)]),
+    (StepShape(64, 2, 3), 0, [(2, 33, 34), (1, 18, 19), (0, 5, 63)]),
     (StepShape(8), 0, [(1, 19, 25), (2, 34, 35)]),  # drafts, of which the last ones are dropped
     (StepShape(8), 0, [(2, 35, 38), (1, 23, 26)]),
     (StepShape(32, prompts=1), 0, [(2, 36, 60)]),
     (StepShape(4, decodes=4), 3, [(0, 0, 1), (2, 60, 61), (1, 24, 25)]),
+    (StepShape(32, prompts=2), 0, [(0, 1, 3), (1, 25, 47)]),
+    (StepShape(32, prompts=2), 0, [(0, 3, 31), (1, 47, 49)]),
+    (StepShape(8), 0, [(0, 31, 34), (1, 49, 50)]),
 ]
 
 
@@ -36,7 +40,7 @@ def mamba(shape, projections, taps, biases, heads):
     z, channels, steps = np.split(projections, [shape.inner, -shape.heads], axis=1)
     x, b, c = np.split(silu(convolve(channels, taps, biases)), [shape.inner, -shape.groups * shape.state], axis=1)
     b, c = (v.reshape(LENGTH, shape.groups, -1).repeat(shape.heads // shape.groups, axis=1) for v in (b, c))
-    x, (rates, step_biases, skips) = x.reshape(LENGTH, shape.heads, -1), heads.T
+    x, (rates, skips, step_biases) = x.reshape(LENGTH, shape.heads, -1), heads.T
     state, outputs = 0, []
     for t, step in enumerate(np.logaddexp(0, steps + step_biases)):
         state = state * np.exp(rates * step)[:, None, None] + np.einsum("h,hp,hn->hpn", step, x[t], b[t])
@@ -76,13 +80,31 @@ def test_mamba_carries_on_through_prompts_decodes_and_drafts(shape, taps, disabl
     projections = rng.normal(size=(3, LENGTH, shape.projections))
     taps, biases = (rng.normal(size=size).astype(np.float32) for size in ((shape.channels, taps), shape.channels))
     rates, step_biases = -np.geomspace(16, 0.05, shape.heads), np.linspace(2, -3, shape.heads)
-    heads = np.column_stack([rates, step_biases, rng.normal(size=shape.heads)]).astype(np.float32)
+    heads = np.column_stack([rates, rng.normal(size=shape.heads), step_biases]).astype(np.float32)
     expected = [mamba(shape, rows, taps, biases, heads) for rows in projections]
     with open_rig(disabled) as rig:
         if shared_memory:
             rig.workspace.capabilities = replace(rig.capabilities, shared_memory=shared_memory)
-        layer = StateSpace.load(rig.loader, layout, shape, Convolution.load(rig.loader, layout, taps, biases), heads)
+        layer = StateSpace.load(rig.loader, layout, shape, taps, biases, heads)
         check_steps(rig, layout, lambda step, rows: state_space(step, rows, layer), projections, expected, 2e-5)
+
+
+def test_a_prompts_token_gets_the_same_bits_wherever_steps_end():
+    rng, shape, layout = np.random.default_rng(0), MambaShape(4, 64, 2, 128), CacheLayout(KV_FORMATS["f16"])
+    projections, results = rng.normal(size=(LENGTH, shape.projections)), []
+    weights = (rng.uniform(-1, 0, size).astype(np.float32) for size in ((shape.channels, 4), shape.channels, (4, 3)))
+    with open_rig() as rig:
+        layer = StateSpace.load(rig.loader, layout, shape, *weights)
+        for ends in ([0, 69], [0, 1, 3, 15, 17, 32, 47, 48, 50, 69]):
+            kept, outputs = rig.kept(LENGTH, layout), []
+            for start, end in [*pairwise(ends), (69, 70)]:
+                count = 1 if start == 69 else 128 if end - start > 32 else 32
+                step = rig.alone(count, kept.chunk(start, end - start))
+                output = state_space(step, rig.rows(projections[start:end], count), layer)
+                rig.run(step.stages)
+                outputs.append(read(output)[: end - start])
+            results.append(np.vstack(outputs))
+    assert np.isfinite(results).all() and (results[0] == results[1]).all()
 
 
 @pytest.mark.parametrize(("channels", "taps"), [(256, 3), (50, 8), (7, 1)])

@@ -7,7 +7,7 @@ import numpy as np
 
 from vkinfer.arch.source import Source, require
 from vkinfer.ops import epilogues
-from vkinfer.ops.convolution import MOST_TAPS, Convolution
+from vkinfer.ops.convolution import MOST_TAPS
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.linear import linear
 from vkinfer.ops.mamba import LARGEST_STATE, MambaShape, StateSpace, state_space
@@ -34,10 +34,9 @@ class Mamba:
             f"{block}.ssm_conv1d.weight", shape.channels, source.size("ssm.conv_kernel", largest=MOST_TAPS)
         )
         biases = source.biases(f"{block}.ssm_conv1d", shape.channels)
-        convolution = Convolution.load(source.loader, source.layout, taps, biases)
         rates, skips = (source.floats(f"{block}.{name}", shape.heads, 1) for name in ("ssm_a", "ssm_d"))
-        heads = np.column_stack([rates, source.floats(f"{block}.ssm_dt.bias", shape.heads), skips])
-        self.ssm = StateSpace.load(source.loader, source.layout, shape, convolution, heads)
+        heads = np.column_stack([rates, skips, source.floats(f"{block}.ssm_dt.bias", shape.heads)])
+        self.ssm = StateSpace.load(source.loader, source.layout, shape, taps, biases, heads)
 
         gains = source.floats(f"{block}.ssm_norm.weight", shape.groups, shape.inner // shape.groups)
         self.ssm_norm = Norm(source.loader.array(gains), norm.epsilon)

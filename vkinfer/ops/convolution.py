@@ -23,21 +23,30 @@ class Convolution:
 
     channels: int
     taps: int
+    slots: int
+    """How many of its last inputs a sequence keeps."""
     weights: Vector
     offset: int
     """Where its last inputs are in a sequence's recurrent state, in bytes."""
 
     @staticmethod
     def load(
-        loader: WeightLoader, layout: CacheLayout, weights: NDArray[np.float32], biases: NDArray[np.float32]
+        loader: WeightLoader,
+        layout: CacheLayout,
+        weights: NDArray[np.float32],
+        biases: NDArray[np.float32],
+        spare_slots: int = 0,
     ) -> "Convolution":
         """Places weights of [channel, tap] on the device, and claims room for the last inputs."""
-        offset = layout.recurrent_state(round_up(4 * weights.size, 128))  # so that what follows stays aligned
-        return Convolution(len(weights), weights.shape[1], loader.array(np.vstack([weights.T, biases])), offset)
+        channels, taps = weights.shape
+        offset = layout.recurrent_state(
+            round_up(4 * channels * (taps + spare_slots), 128)
+        )  # what follows stays aligned
+        return Convolution(channels, taps, taps + spare_slots, loader.array(np.vstack([weights.T, biases])), offset)
 
     @property
     def constants(self) -> dict[str, Constant]:
-        return {"CHANNELS": self.channels, "TAPS": self.taps}
+        return {"CHANNELS": self.channels, "TAPS": self.taps, "SLOTS": self.slots}
 
 
 def sequences(step: Step) -> tuple[Buffer, Buffer, Buffer]:
@@ -45,9 +54,10 @@ def sequences(step: Step) -> tuple[Buffer, Buffer, Buffer]:
     return step.part("batch"), step.part("chunks"), step.part("states")
 
 
-def prompt_tiles(step: Step, size: int) -> int:
-    """The most tiles of `size` rows that the step's prompts can have, if no tile spans two."""
-    return (step.shape.rows + step.shape.prompts * (size - 1)) // size if step.shape.prompts else 0
+def prompt_tiles(step: Step, size: int, aligned: bool) -> int:
+    """The most tiles that the step's prompts can have: see `Tiling` of `sequences.slang`."""
+    prompts = min(step.shape.prompts, step.shape.rows)
+    return (step.shape.rows + prompts * (size - 1) * (1 + aligned)) // size if prompts else 0
 
 
 def short_convolution(step: Step, projections: Rows, convolution: Convolution) -> Rows:
@@ -62,7 +72,7 @@ def short_convolution(step: Step, projections: Rows, convolution: Convolution) -
             (divide_up(convolution.channels, threads), count),
             arguments,
         )
-        for tile, count in ((_TILE, prompt_tiles(step, _TILE)), (0, step.shape.split_rows))
+        for tile, count in ((_TILE, prompt_tiles(step, _TILE, aligned=False)), (0, step.shape.split_rows))
         if count
     ]
     step.add("convolution", *dispatches, bytes=projections.buffer.size + output.buffer.size)

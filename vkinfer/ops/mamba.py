@@ -49,6 +49,11 @@ class MambaShape:
         return round_up(self.state, 4 * _LANES)
 
     @property
+    def strips(self) -> int:
+        """How many workgroups share a head."""
+        return divide_up(self.head_size, _STRIP)
+
+    @property
     def matrix_bytes(self) -> int:
         return 4 * self.inner * self.padded_state
 
@@ -67,12 +72,20 @@ class StateSpace:
         loader: WeightLoader,
         layout: CacheLayout,
         shape: MambaShape,
-        convolution: Convolution,
+        taps: NDArray[np.float32],
+        biases: NDArray[np.float32],
         heads: NDArray[np.float32],
     ) -> "StateSpace":
-        """`heads` has a row for each: its rate of decay A, the bias of its time step, and its skip connection D."""
-        quads = loader.array(np.pad(heads, [(0, 0), (0, 1)]))
-        return StateSpace(shape, convolution, quads, layout.recurrent_state(shape.matrix_bytes))
+        """Places a layer on the device. `taps` and `biases` are the convolution's.
+
+        `heads` has a row for each: its rate of decay A, its skip connection D, and the bias of its time step.
+        """
+        # Time steps pass through the convolution as they are, so that its ring holds all of an unfinished chunk.
+        passing = np.eye(taps.shape[1], dtype=np.float32)[[-1] * shape.heads]
+        weights = np.vstack([taps, passing]), np.concatenate([biases, heads[:, 2]])
+        convolution = Convolution.load(loader, layout, *weights, spare_slots=_LANES - 1)
+        offset = layout.recurrent_state(shape.matrix_bytes + round_up(4 * shape.strips * shape.heads, 128))
+        return StateSpace(shape, convolution, loader.array(heads[:, :2]), offset)
 
     def kernel(self, step: Step, name: str, **constants: Constant) -> Kernel:
         shape, narrow = self.shape, step.workspace.capabilities.narrow_subgroup_size
@@ -83,12 +96,12 @@ class StateSpace:
 def state_space(step: Step, projections: Rows, layer: StateSpace) -> Rows:
     """Adds a layer to the step, and returns its gated outputs. Prompts are read in chunks, other rows one by one."""
     shape, convolution, rows = layer.shape, layer.convolution, projections.count
-    output, strips = step.rows("attention", rows, shape.inner), (divide_up(shape.head_size, _STRIP), shape.heads)
+    output, strips = step.rows("attention", rows, shape.inner), (shape.strips, shape.heads)
     places = convolution.offset // 4, layer.offset // 4
     common = (*sequences(step), projections.buffer, convolution.weights, layer.heads, *places)
     dispatches = []
     if step.shape.prompts:
-        prepared = _prepare(step, projections, layer, common)
+        prepared = _prepare(step, layer, common)
         both_tiles = 2 * _LANES * 4 * shape.padded_state + _SMALL_TILES
         scan = layer.kernel(step, "mamba_scan", ONE_TILE=both_tiles > step.workspace.capabilities.shared_memory)
         dispatches.append(Dispatch(scan, (*strips, step.shape.prompts), (*common, *prepared, Out(output.buffer))))
@@ -100,12 +113,12 @@ def state_space(step: Step, projections: Rows, layer: StateSpace) -> Rows:
     return output
 
 
-def _prepare(step: Step, projections: Rows, layer: StateSpace, common: tuple[Argument, ...]) -> tuple[Argument, ...]:
+def _prepare(step: Step, layer: StateSpace, common: tuple[Argument, ...]) -> tuple[Argument, ...]:
     """Adds what needs no state, and returns the `Prepared` of `mamba.slang`."""
-    shape, rows = layer.shape, projections.count
+    shape, rows = layer.shape, _LANES * prompt_tiles(step, _LANES, aligned=True)
     width = round_up(shape.inner, GROUP) + shape.groups * (2 * shape.padded_state + _LANES)
     convolved, steps = step.scratch("convolved", 4 * rows * width), step.scratch("time steps", 8 * rows * shape.heads)
-    workgroups = shape.groups + divide_up(shape.inner + shape.heads, _THREADS), prompt_tiles(step, _LANES)
+    workgroups = shape.groups + divide_up(shape.inner + shape.heads, _THREADS), rows // _LANES
     dispatch = Dispatch(layer.kernel(step, "mamba_prepare"), workgroups, (*common, Out(convolved), Out(steps), rows))
     step.add("mamba convolution", dispatch, bytes=2 * convolved.size)
     return convolved, steps, rows

@@ -23,11 +23,9 @@ def _mamba(count: int, harness: Harness) -> Expectation:
     gates, inputs, steps = (
         rng.normal(size=(2 * tokens_for(count), n)) for n in (shape.inner, shape.channels, shape.heads)
     )
-    rates, biases, skips = heads = rng.uniform(-1, -0.1, (3, shape.heads))
-    convolution, convolved = _convolve(harness, layout, inputs)
-    layer = StateSpace(
-        shape, convolution, harness.put(np.pad(heads.T, [(0, 0), (0, 1)])), layout.recurrent_state(shape.matrix_bytes)
-    )
+    rates, skips, biases = heads = rng.uniform(-1, -0.1, (3, shape.heads)).astype(np.float32)
+    weights, convolved = _convolve(inputs)
+    layer = StateSpace.load(harness.loader, layout, shape, *weights, heads.T)
 
     memory, recalled = np.zeros((shape.heads, shape.head_size, shape.state)), []
     for values, step in zip(silu(convolved), np.logaddexp(0, steps + biases), strict=True):
@@ -44,18 +42,17 @@ def _short_convolution(count: int, harness: Harness) -> Expectation:
         np.random.default_rng(0).normal(size=(3, 2 * tokens_for(count), 200)),
         CacheLayout(KV_FORMATS["f16"]),
     )
-    convolution, convolved = _convolve(harness, layout, b * x)
-    layer = partial(short_convolution, convolution=convolution)
+    weights, convolved = _convolve(b * x)
+    layer = partial(short_convolution, convolution=Convolution.load(harness.loader, layout, *weights))
     return _in_two_steps(harness, count, layout, layer, np.hstack([b, c, x]), c * convolved)
 
 
-def _convolve(harness: Harness, layout: CacheLayout, inputs: Array) -> tuple[Convolution, Array]:
-    """A random convolution, and what it makes of the inputs."""
-    weights = np.random.default_rng(1).normal(size=(_TAPS + 1, inputs.shape[1]))
+def _convolve(inputs: Array) -> tuple[tuple[Array, Array], Array]:
+    """Random taps and biases, and what they make of the inputs."""
+    weights = np.random.default_rng(1).normal(size=(_TAPS + 1, inputs.shape[1])).astype(np.float32)
     padded = np.pad(inputs, [(_TAPS - 1, 0), (0, 0)])
     convolved = sum(padded[tap : tap + len(inputs)] * weights[tap] for tap in range(_TAPS)) + weights[-1]
-    offset = layout.recurrent_state(4 * _TAPS * inputs.shape[1])
-    return Convolution(inputs.shape[1], _TAPS, harness.put(weights), offset), convolved
+    return (weights[:-1].T, weights[-1]), convolved
 
 
 def _in_two_steps(
