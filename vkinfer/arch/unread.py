@@ -8,7 +8,6 @@ import re
 
 import numpy as np
 from gguf import TENSOR_NAMES
-from gguf.quants import dequantize
 
 from vkinfer.arch.source import Source, not_implemented, setting
 from vkinfer.files.gguf import GgufFile, Tensor
@@ -103,7 +102,7 @@ def _tensor_matters(tensor: Tensor, source: Source) -> bool:
     if _HARMLESS_TENSORS.fullmatch(name):
         return False
     neutral = {"bias": 0, "scale": 1}.get(name.rpartition(".")[2])
-    if neutral is not None and tensor.type.name in FORMATS and (dequantize(tensor.data, tensor.type) == neutral).all():
+    if neutral is not None and tensor.type.name in FORMATS and (tensor.floats() == neutral).all():
         return False
     if name.startswith("blk."):  # blocks past the last layer predict further tokens
         return ".".join(name.split(".")[:2]) in source.blocks
