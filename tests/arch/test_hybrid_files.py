@@ -13,7 +13,10 @@ from vkinfer import VkinferError
         ("lfm2moe", {".expert_gating_func": None}),
         ("nemotron_h_moe", {".attention.layer_norm_epsilon": None, ".attention.layer_norm_rms_epsilon": 1e-5}),
         ("nemotron_h_moe", {".expert_shared_feed_forward_length": None, ".expert_shared_count": 2}),
-        ("nemotron_h_moe", {".expert_feed_forward_length": [0, 32, 0, 0, 32, 0, 32]}),
+        (
+            "nemotron_h_moe",
+            {".expert_feed_forward_length": [0, 32, 0, 0, 32, 0, 32], ".expert_used_count": [0, 2, 0, 0, 2, 0, 2]},
+        ),
     ],
     ids=str,
 )
@@ -27,7 +30,6 @@ def test_other_ways_to_say_the_same(name, keys, tmp_path):
     [
         ("nemotron_h_moe", {".expert_group_count": 3}, "expert_group_count"),
         ("nemotron_h_moe", {".expert_group_count": 8}, "fewer than 2 experts"),
-        ("nemotron_h_moe", {".expert_group_used_count": 2}, "expert_group_used_count"),
         ("nemotron_h_moe", {".expert_gating_func": 3}, "exp_probs_b"),
         ("nemotron_h_moe", {".moe_latent_size": 32}, "ffn_latent_down"),
         ("nemotron_h_moe", {".ssm.group_count": 3}, "3 groups"),

@@ -98,7 +98,7 @@ def _read_gating(source: Source, block: str, usual: Gating, used: int, scales: N
         biases = source.biases(f"{block}.exp_probs_b", count)
 
     groups = source.count("expert_group_count", MOST_GROUPS) or 1
-    used_groups = source.count("expert_group_used_count", groups) or groups
+    used_groups = min(source.count("expert_group_used_count") or groups, groups)
     require(count % groups == 0, f"its {count} experts don't divide by expert_group_count, {groups}")
     require(used <= count // groups * used_groups, f"{used_groups} of its groups have fewer than {used} experts")
 
