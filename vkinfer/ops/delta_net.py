@@ -111,7 +111,9 @@ def delta_net(
 
     def by_tokens(count: int, chunk: int = 1, prompts: bool = True) -> Dispatch:
         modes = {"CHUNK": chunk, "PROMPTS": prompts, "DRAFTS": step.shape.verifies, "PENDING": pending}
-        variant = kernel("delta_net", THREADS=_THREADS, **shape.constants, **modes)
+        variant = kernel(
+            "delta_net", step.workspace.capabilities.narrow_subgroup_size, THREADS=_THREADS, **shape.constants, **modes
+        )
         return Dispatch(variant, (*strips, count), (Out(output.buffer), *layer))
 
     dispatches = []

@@ -122,6 +122,7 @@ def add_ngrams(step: Step, projections: Rows, weights: NgramWeights, x: Rows) ->
     threads = step.threads(64)
     variant = kernel(
         "ngram_convolve",
+        step.workspace.capabilities.narrow_subgroup_size,
         THREADS=threads,
         CHANNELS=x.columns,
         TAPS=weights.tap_count,

@@ -101,6 +101,7 @@ def _prepare(step: Step, projections: Rows, indexer: Indexer, queries: Buffer) -
     shape = indexer.shape
     variant = kernel(
         "index_prepare",
+        step.workspace.capabilities.narrow_subgroup_size,
         THREADS=step.threads(64),
         **shape.constants,
         HEADS=shape.heads,
@@ -126,7 +127,13 @@ def _score(step: Step, indexer: Indexer, queries: Buffer, scores: Buffer, stride
         filling = max(divide_up(8 * step.workspace.capabilities.cores, tiles), stride // 4096)
         workgroups = min(divide_up(stride, threads * share), filling)
         sizes = {"THREADS": threads, "HEADS": shape.heads, "HEAD": shape.size, "TILE": tile, "SHARE": share}
-        variant = kernel("index_scores", **shape.constants, **sizes, PROMPTS=of_prompts)
+        variant = kernel(
+            "index_scores",
+            step.workspace.capabilities.narrow_subgroup_size,
+            **shape.constants,
+            **sizes,
+            PROMPTS=of_prompts,
+        )
         return Dispatch(variant, (workgroups, tiles), (*inputs, Out(scores), stride, workgroups))
 
     dispatches = []

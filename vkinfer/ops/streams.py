@@ -81,17 +81,17 @@ def _can_fuse(step: Step, x: Rows, mixer: Mixer) -> bool:
 
 def _mix_fused(step: Step, x: Rows, mixer: Mixer, mixed: Rows) -> None:
     """Teams are so large that a thread has only two or three groups of weights, which it loads all at once."""
-    down, (up,) = mixer.down, mixer.up.parts
+    down, (up,), narrow = mixer.down, mixer.up.parts, step.workspace.capabilities.narrow_subgroup_size
     inputs = step.batch, x.buffer, mixer.norm.weights
     parts = step.scratch("parts of streams", 4 * x.count * mixer.streams * (down.rows + 1))
     sizes: dict[str, Constant] = {"STREAMS": mixer.streams, "WIDTH": mixer.width, "OUTPUTS": down.rows}
 
     team = min(power_of_two_from(divide_up(mixer.width, 2 * GROUP)), 128)
-    threads = max(step.threads(256), team)
+    threads = max(step.threads(256, narrow), team)
     constants = sizes | {"THREADS": threads, "TEAM": team, "EPSILON": mixer.norm.epsilon}
     dispatches = [
         Dispatch(
-            kernel("streams_down", Weights=part.format.name, **constants),
+            kernel("streams_down", narrow, Weights=part.format.name, **constants),
             (divide_up(part.rows * team, threads), mixer.streams, x.count),
             (*inputs, part.buffer, Out(parts), part.first, part.rows),
         )
@@ -100,10 +100,10 @@ def _mix_fused(step: Step, x: Rows, mixer: Mixer, mixed: Rows) -> None:
     step.add("streams down", *dispatches, bytes=down.bytes, flops=2 * x.count * down.rows * down.columns)
 
     team, slots = power_of_two_from(divide_up(mixer.rank, 3 * GROUP)), power_of_two_from(mixer.streams)
-    threads = max(step.threads(256), team * slots)
+    threads = max(step.threads(256, narrow), team * slots)
     constants = sizes | {"THREADS": threads, "TEAM": team, "SLOTS": slots, "RANK": mixer.rank}
     dispatch = Dispatch(
-        kernel("streams_up", Weights=up.format.name, **constants),
+        kernel("streams_up", narrow, Weights=up.format.name, **constants),
         (divide_up(mixer.width * team * slots, threads), x.count),
         (*inputs, up.buffer, parts, Out(mixed.buffer), Out(_injections(step, x, mixer))),
     )
