@@ -70,11 +70,13 @@ def load(
     `max_memory` caps the device memory that is used, in bytes or as a size such as "6G". `parallel` is how many
     prompts `generate_many` and `chat_many` run at once; left out, it is as many as suit the device. `speculate` and
     `draft`, a smaller model, switch speculative decoding on. `chat_template` is Jinja source to replace the file's.
+
+    An embedding model has `embed`, and a reranker `rerank`. For those, `ctx` limits the tokens of a text.
     """
     from dataclasses import replace
 
     from vkinfer.engine.settings import LoadSettings, parse_size
-    from vkinfer.loading import load_model
+    from vkinfer.loading import loader_for
 
     if unknown:
         raise VkinferError(f"`load` has no argument {min(unknown)!r}. help(vkinfer.load) lists those that it has.")
@@ -82,7 +84,8 @@ def load(
         raise VkinferError("`chat_template` must be Jinja source or a built-in template's name. Read a file first.")
     size = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
     settings = LoadSettings(ctx, kv_type, size, parallel, speculate, chat_template)  # checked before any download
-    return load_model(_open(model), replace(settings, draft=None if draft is None else _open(draft)), device)
+    file = _open(model)
+    return loader_for(file)(file, replace(settings, draft=None if draft is None else _open(draft)), device)
 
 
 def load_tokenizer(model: str | os.PathLike[str] | None = None) -> "Tokenizer":

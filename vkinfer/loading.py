@@ -1,24 +1,28 @@
 """Loading a model: its file is checked, a device is probed and opened, and the two are put together."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from vkinfer.arch import has_head, is_head_alone
 from vkinfer.engine.draft_model import require_same_vocabulary
+from vkinfer.engine.embedder import Embedder
+from vkinfer.engine.encoder_plan import EncoderSurvey, plan_encoder
+from vkinfer.engine.encoder_runner import EncoderRunner
 from vkinfer.engine.engine import Engine
-from vkinfer.engine.guard import Guard
+from vkinfer.engine.guard import Guard, Result
 from vkinfer.engine.model import Model
 from vkinfer.engine.plan import Appetite, Budget, Plan, plan, plan_with_draft
 from vkinfer.engine.runner import Runner
 from vkinfer.engine.settings import LoadSettings
 from vkinfer.engine.survey import Survey
-from vkinfer.errors import VkinferWarning
+from vkinfer.errors import VkinferError, VkinferWarning
 from vkinfer.files.choice import head_beside
-from vkinfer.files.gguf import GgufFile, read_gguf
+from vkinfer.files.gguf import GgufFile, is_embedder, read_gguf, require_language_model
 from vkinfer.gpu.capabilities import configured_capabilities
 from vkinfer.gpu.description import Description
-from vkinfer.gpu.device import find_device
+from vkinfer.gpu.device import Device, find_device
 from vkinfer.gpu.findings import recall, refuse_wrong
 from vkinfer.gpu.physical import physical_devices
 from vkinfer.measure.check.first_use import open_probed
@@ -41,24 +45,46 @@ def load_model(
     if settings.speculate and not settings.draft and budget is None:
         settings = replace(settings, draft=_head_for(file))
     surveys = _survey(file, settings)  # a bad file is refused before Vulkan is started
+    return _guarded(lambda report: _load(surveys, settings, wanted, report, budget), progress)
 
+
+def load_embedder(
+    file: GgufFile,
+    settings: LoadSettings,
+    wanted: int | str | None = None,
+    progress: Progress = silent,
+    budget: Budget | None = None,
+) -> Embedder:
+    """The same for an embedding model or a reranker."""
+    survey = _survey_encoder(file, settings)
+    return _guarded(lambda report: _load_embedder(survey, settings, wanted, report, budget), progress)
+
+
+def loader_for(file: GgufFile) -> Callable[..., Model]:
+    return load_embedder if is_embedder(file) else load_model
+
+
+def plan_for(file: GgufFile, settings: LoadSettings, wanted: int | str | None) -> tuple[str, Budget, Plan]:
+    """The device's name, what it has free, and how loading the file would use that. Raises what loading would."""
+    # The file's faults come before the machine's.
+    surveys = _survey_encoder(file, settings) if is_embedder(file) else _survey(file, settings)
+    chosen = find_device(wanted)
+    if recall(chosen).wrong:  # only a loaded model knows its kernels
+        with warnings.catch_warnings(action="ignore", category=VkinferWarning):
+            loader_for(file)(file, settings, wanted).close()
+    budget = Budget.of(physical_devices()[chosen.index], settings.max_memory)
+    if isinstance(surveys, EncoderSurvey):
+        return chosen.name, budget, _plan_encoder(surveys, settings, chosen, budget)[1]
+    return chosen.name, budget, _plan(surveys, settings, chosen, budget)[0][1]
+
+
+def _guarded(load: Callable[[Progress], Result], progress: Progress) -> Result:
     def report(task: str, done: int, total: int) -> None:
         Guard.require_running()
         progress(task, done, total)
 
     with closing(Guard()) as guard:  # the program may end while a daemon thread loads
-        return guard.run(lambda: _load(surveys, settings, wanted, report, budget))
-
-
-def plan_for(file: GgufFile, settings: LoadSettings, wanted: int | str | None) -> tuple[str, Budget, Plan]:
-    """The device's name, what it has free, and how loading the file would use that. Raises what loading would."""
-    surveys = _survey(file, settings)  # the file's faults come before the machine's
-    chosen = find_device(wanted)
-    if recall(chosen).wrong:  # only a loaded model knows its kernels
-        with warnings.catch_warnings(action="ignore", category=VkinferWarning):
-            load_model(file, settings, wanted).close()
-    budget = Budget.of(physical_devices()[chosen.index], settings.max_memory)
-    return chosen.name, budget, _plan(surveys, settings, chosen, budget)[0][1]
+        return guard.run(lambda: load(report))
 
 
 def _head_for(file: GgufFile) -> GgufFile | None:
@@ -93,10 +119,7 @@ def _load(
     surveys: list[Survey], settings: LoadSettings, wanted: int | str | None, progress: Progress, budget: Budget | None
 ) -> Model:
     with ExitStack() as on_failure:
-        device = on_failure.enter_context(closing(open_probed(wanted, progress)))
-        if device.capabilities.cpu and wanted is None:
-            note = f"No GPU was found, so the model runs on the CPU, slowly ({device.description.name})."
-            warnings.warn(note, VkinferWarning, stacklevel=1)
+        device = _open_device(on_failure, wanted, progress)
         surveys[0].file.require_unchanged()
         budget = budget or Budget.of(physical_devices()[device.description.index], settings.max_memory)
         planned = _plan(surveys, settings, device.description, budget)
@@ -114,3 +137,46 @@ def _load(
             refuse_wrong(device.description, device.pipelines.wrong, kernels)
         on_failure.pop_all()
     return model
+
+
+def _survey_encoder(file: GgufFile, settings: LoadSettings) -> EncoderSurvey:
+    if not is_embedder(file):
+        require_language_model(file)
+        raise VkinferError(f"{file.path} generates text, and it cannot embed texts. Use an embedding model.")
+    if settings.draft:
+        raise VkinferError(f"{file.path} is an embedding model or a reranker, so it takes no draft model.")
+    return EncoderSurvey(file)
+
+
+def _plan_encoder(
+    survey: EncoderSurvey, settings: LoadSettings, device: Description, budget: Budget
+) -> tuple[EncoderSurvey, Plan]:
+    if device.max_allocation < PART_BYTES:
+        survey = EncoderSurvey(survey.file, device.max_allocation)
+    return survey, plan_encoder(survey, budget, Appetite.of(configured_capabilities(device)), settings.ctx)
+
+
+def _load_embedder(
+    survey: EncoderSurvey, settings: LoadSettings, wanted: int | str | None, progress: Progress, budget: Budget | None
+) -> Embedder:
+    with ExitStack() as on_failure:
+        device = _open_device(on_failure, wanted, progress)
+        budget = budget or Budget.of(physical_devices()[device.description.index], settings.max_memory)
+        survey, planned = _plan_encoder(survey, settings, device.description, budget)
+        for note in planned.notes:
+            warnings.warn(note, VkinferWarning, stacklevel=1)
+        runner = on_failure.enter_context(closing(EncoderRunner(survey, planned, device, progress)))
+        model = on_failure.enter_context(Embedder(runner, survey.file.metadata))
+        if device.pipelines.wrong:
+            stages = [stage for rows in runner.sizes for stage in runner.build(rows)[0].stages]
+            refuse_wrong(device.description, device.pipelines.wrong, (each for s in stages for each in s.kernels))
+        on_failure.pop_all()
+    return model
+
+
+def _open_device(on_failure: ExitStack, wanted: int | str | None, progress: Progress) -> Device:
+    device = on_failure.enter_context(closing(open_probed(wanted, progress)))
+    if device.capabilities.cpu and wanted is None:
+        note = f"No GPU was found, so the model runs on the CPU, slowly ({device.description.name})."
+        warnings.warn(note, VkinferWarning, stacklevel=1)
+    return device

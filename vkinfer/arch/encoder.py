@@ -69,6 +69,12 @@ def hidden_states(decoder: Decoder, step: Step) -> Rows:
     return decoder.hidden_states(step, decoder.backbone(step, decoder.embedding(step)))
 
 
+def is_reranker(file: GgufFile) -> bool:
+    """Whether an encoder's file is a reranker's. Many state no pooling, and only have the head."""
+    pooling = file.metadata.integer(f"{file.metadata.string('general.architecture')}.pooling_type", 0)
+    return pooling == _RANK or (pooling <= 0 and "cls.output.weight" in file.tensors)
+
+
 def build_encoder(file: GgufFile, loader: WeightLoader, kv_format: KvFormat) -> Encoder:
     """The file's network, with its weights placed by `loader`. A file that holds more maths than that is refused."""
     build, reads_both_ways = _backbone_builder(file.metadata.string("general.architecture"))
@@ -79,7 +85,7 @@ def build_encoder(file: GgufFile, loader: WeightLoader, kv_format: KvFormat) -> 
     stated = int(source.number("pooling_type", 0))
     backbone = build(source)
 
-    if ranks := stated == _RANK or (stated <= 0 and "cls.output.weight" in source):
+    if ranks := is_reranker(file):
         pooling = Pooling.FIRST if reads_both_ways else Pooling.LAST  # the token that has seen all the others
         head = _classifier(source, reads_both_ways)
     else:

@@ -19,6 +19,7 @@ from vkinfer.engine.generation import Generation, Piece, Task
 from vkinfer.engine.guard import Guard, Result
 from vkinfer.engine.offline import replies
 from vkinfer.engine.options import Arguments, ChatOptions, GenerateOptions, Messages, token_ids
+from vkinfer.engine.plan import Plan
 from vkinfer.engine.prompter import Prompt, Prompter
 from vkinfer.engine.request import Chat, Request
 from vkinfer.engine.runner import Runner
@@ -56,6 +57,10 @@ class Model:
         self.prompter = Prompter(metadata, settings.chat_template, plan.ctx, keeps_snapshots)
         self.engine = Engine(runner, _drafter(runner, draft) if draft or settings.speculate else None)
         self._turn = 0  # counts the uses of the context, so that an overtaken generation notices
+
+    @property
+    def plan(self) -> Plan:
+        return self.engine.runner.plan
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -133,6 +138,24 @@ class Model:
         if chunk is not None and not (isinstance(chunk, Integral) and chunk >= 1):
             raise VkinferError(f"The chunk must be a whole number, at least 1 token, not {chunk!r}.")
         return self._guard.run(partial(self._logits, checked, int(chunk or len(checked))))
+
+    def embed(
+        self, texts: Iterable[str], *, truncate: bool = False, dimensions: int | None = None, normalize: bool = True
+    ) -> NDArray[np.float32]:
+        """Compute an embedding model's vectors, as an array with a row for each text, of length 1 if `normalize`.
+
+        A text that is too long raises `PromptTooLong`, or with `truncate` loses its end. `dimensions` keeps only the
+        first so many.
+        """
+        raise VkinferError("This model generates text, and it cannot embed texts. Load an embedding model.")
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """Compute a reranker's score of each document, in the order given. The higher, the better it answers."""
+        raise VkinferError("This model generates text, and it cannot rerank. Load a reranker.")
+
+    def warm_up(self) -> None:
+        """Compiles now what the first requests would wait for."""
+        self.engine.warm_up()
 
     def close(self) -> None:
         """Free the device's memory. Closing twice is harmless, and a thread that is generating gets an error."""

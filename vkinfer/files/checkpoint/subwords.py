@@ -23,6 +23,7 @@ def describe_embedder_vocabulary(checkpoint: Checkpoint, writer: GGUFWriter) -> 
     else:
         (_describe_word_piece if kind == "WordPiece" else _describe_unigram)(checkpoint, definition, writer)
     if (ends := _ends(definition.get("post_processor"))) is None:
+        writer.add_add_eos_token(bool(checkpoint.json("tokenizer_config.json").get("add_eos_token")))
         return
     for role, tokens in zip(("bos", "eos"), ends, strict=True):
         if len(tokens) > 1:
