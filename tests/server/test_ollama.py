@@ -191,7 +191,7 @@ def test_models_cannot_be_changed(client):
     for change in (client.pull, client.push, client.create, client.delete, lambda name: client.copy(name, "b")):
         with pytest.raises(ollama.ResponseError, match="vkinfer serve MODEL"):
             change("owner/name")
-    with pytest.raises(ollama.ResponseError, match="embeddings"):
+    with pytest.raises(ollama.ResponseError, match="an embedding model"):
         client.embed("any", "Hi")
 
 

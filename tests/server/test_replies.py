@@ -161,7 +161,7 @@ def test_a_schema_that_fails_once_the_reply_has_begun_is_the_request_s_fault(ser
         ("/v1/completions", b'{"prompt": [288]}', 400),
         ("/v1/completions", b'{"prompt": "a", "top_p": NaN}', 400),
         ("/v1/completions", b"[" * 100_000, 400),
-        ("/v1/embeddings", b"{}", 404),
+        ("/v1/embeddings", b"{}", 400),
         ("/v1/models", b"{}", 405),
     ],
     ids=lambda value: str(value)[:30],

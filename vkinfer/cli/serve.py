@@ -54,7 +54,7 @@ def serve(
 ) -> None:
     """Serve models through the HTTP APIs of OpenAI, Anthropic, Ollama and llama.cpp."""
     try:
-        from vkinfer.server.cards import Defaults
+        from vkinfer.server.cards import Defaults, Task
         from vkinfer.server.gate import Policy
         from vkinfer.server.listen import Server, bind, is_loopback, resolve
         from vkinfer.server.models import Models
@@ -83,6 +83,8 @@ def serve(
             url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
             for card in models.cards():
                 limits = f"{card.parallel} at a time, with up to {card.ctx} tokens of context each"
+                if card.task != Task.GENERATE:
+                    limits = f"{card.task}, for texts of up to {card.ctx} tokens"
                 say(f"Serving {card.name} at {url}, {limits}.")
             _run(server, listener)
 

@@ -4,21 +4,31 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any, Self
 
 from gguf import LlamaFileType
 
+from vkinfer.arch.encoder import is_reranker
 from vkinfer.engine.defaults import default_sampling
 from vkinfer.engine.plan import Plan
 from vkinfer.engine.request import Chat, Request, SamplingOptions
 from vkinfer.errors import VkinferError
-from vkinfer.files.gguf import GgufFile
+from vkinfer.files.gguf import GgufFile, is_embedder
 from vkinfer.ops.sample import Sampling
 from vkinfer.text.infill import infill_prompt
 from vkinfer.text.template import ChatTemplate
 from vkinfer.text.tokenizer import Tokenizer
 
 _REASONING_SIGNS = ("think>", "[THINK]", "enable_thinking", "<|channel")
+
+
+class Task(StrEnum):
+    """What a model does, in the words of a message."""
+
+    GENERATE = "a model that generates text"
+    EMBED = "an embedding model"
+    RERANK = "a reranker"
 
 
 @dataclass(frozen=True)
@@ -56,15 +66,18 @@ class Card:
     quantization: str
     metadata: Mapping[str, Any]
     """The file's, without its arrays."""
+    task: Task
 
     @classmethod
     def of(
         cls, name: str, file: GgufFile, plan: Plan, tokenizer: Tokenizer, source: str | None, defaults: Defaults
     ) -> Self:
         """`source` is a chat template to use in place of the file's."""
-        if unknown := [key for key in defaults.logit_bias if isinstance(key, int) and key >= tokenizer.size]:
+        task = Task.GENERATE if not is_embedder(file) else Task.RERANK if is_reranker(file) else Task.EMBED
+        unknown = [key for key in defaults.logit_bias if isinstance(key, int) and key >= tokenizer.size]
+        if unknown and task == Task.GENERATE:
             raise VkinferError(f"--logit-bias names the token {unknown[0]}, but {name} has only {tokenizer.size}.")
-        template = ChatTemplate.from_metadata(file.metadata, tokenizer, source)
+        template = ChatTemplate.from_metadata(file.metadata, tokenizer, source) if task == Task.GENERATE else None
         metadata = {
             key: value
             for key, value in file.metadata.items()
@@ -82,6 +95,7 @@ class Card:
             sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
             _quantization(file, metadata.get("general.file_type")),
             metadata,
+            task,
         )
 
     @property

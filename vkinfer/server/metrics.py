@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from vkinfer.engine.generation import Generation
 from vkinfer.server.models import Models
+from vkinfer.server.served_embedder import ServedEmbedder
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
@@ -67,7 +68,10 @@ class Metrics:
         )
         for name in self._names:
             values = [0, 0, self._models.waiting[name], 0, 0]
-            if served := self._models.loaded.get(name):
+            served = self._models.loaded.get(name)
+            if isinstance(served, ServedEmbedder):
+                values[0] = 1
+            elif served:
                 scheduler = served.model.engine.scheduler
                 waiting, pages = self._models.waiting[name] + len(scheduler.waiting), scheduler.kv.pages
                 values = [1, len(scheduler.running), waiting, pages.in_use, pages.size]

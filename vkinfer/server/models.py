@@ -7,19 +7,21 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Self
 
+from vkinfer.engine.embedder import Embedder
 from vkinfer.engine.model import Model
 from vkinfer.engine.plan import Plan
 from vkinfer.engine.settings import LoadSettings
 from vkinfer.errors import DeviceLost, VkinferError
 from vkinfer.files.gguf import GgufFile
-from vkinfer.loading import load_model
+from vkinfer.loading import loader_for
 from vkinfer.progress import Progress, silent
-from vkinfer.server.cards import Card, Defaults
+from vkinfer.server.cards import Card, Defaults, Task
 from vkinfer.server.errors import ApiError
 from vkinfer.server.log import escaped, log
 from vkinfer.server.needs import Needs
 from vkinfer.server.residency import Need, Residency
 from vkinfer.server.served import ServedModel
+from vkinfer.server.served_embedder import ServedEmbedder
 from vkinfer.server.worker import Worker, stopping
 from vkinfer.text.tokenizer import Tokenizer
 
@@ -59,9 +61,11 @@ class Models:
         self._require_working()
         return [self._cards[name] for name in self._files]
 
-    def card(self, wanted: str) -> Card:
-        """A lone model answers to any name."""
+    def card(self, wanted: str, task: Task = Task.GENERATE) -> Card:
+        """A lone model answers to any name, and the only one for a task to a request that names none."""
         cards = self.cards()
+        if not wanted and len(able := [card for card in cards if card.task == task]) == 1:
+            return able[0]
         if found := [card for card in cards if len(cards) == 1 or plain_name(card.name) == plain_name(wanted)]:
             return found[0]
         choice = f"Set 'model' to one of {', '.join(map(repr, self._files))}."
@@ -79,7 +83,7 @@ class Models:
 
     def preemptions(self, name: str) -> int:
         served = self.loaded.get(name)
-        return self._preemptions[name] + (served.model.engine.scheduler.preemptions if served else 0)
+        return self._preemptions[name] + (_preemptions(served) if served else 0)
 
     async def start(self, on_failure: Callable[[], None]) -> None:
         """`on_failure` is called if the server can't go on, as when the GPU is lost."""
@@ -114,10 +118,11 @@ class Models:
     def _open(self, name: str, share: int, progress: Progress) -> None:
         file, needs = self._files[name], self._needs
         file.require_unchanged()
-        model = needs.load(name, share, progress) if needs else load_model(file, self._settings, self._device, progress)
+        load = loader_for(file)
+        model = needs.load(name, share, progress) if needs else load(file, self._settings, self._device, progress)
         try:
-            self._describe(name, model.engine.runner.plan, model.tokenizer)
-            model.engine.warm_up()
+            self._describe(name, model.plan, model.tokenizer)
+            model.warm_up()
         except BaseException:
             model.close()
             raise
@@ -137,8 +142,11 @@ class Models:
             log.info("Loaded %s in %.1f s.", escaped(name), time.perf_counter() - began)
         self._require_working()
         model = self.opened[name]
-        worker: Worker = Worker(model.engine, on_failure=lambda: self._fail(worker.failure))
-        served = ServedModel(self._cards[name], model, worker, self._defaults)
+        if isinstance(model, Embedder):
+            served: ServedModel = ServedEmbedder(self._cards[name], model, self._fail)
+        else:
+            worker: Worker = Worker(model.engine, on_failure=lambda: self._fail(worker.failure))
+            served = ServedModel(self._cards[name], model, worker, self._defaults)
         try:
             await served.warm_up()
         except BaseException:
@@ -147,7 +155,7 @@ class Models:
         return served
 
     async def _unload(self, served: ServedModel) -> None:
-        self._preemptions[served.name] += served.model.engine.scheduler.preemptions
+        self._preemptions[served.name] += _preemptions(served)
 
         async def close() -> None:
             await served.close()
@@ -163,6 +171,10 @@ class Models:
     def _require_working(self) -> None:
         if self.failure or self._stopped:
             raise stopping()
+
+
+def _preemptions(served: ServedModel) -> int:
+    return served.model.engine.scheduler.preemptions if served.card.task == Task.GENERATE else 0
 
 
 def plain_name(name: str) -> str:

@@ -6,16 +6,17 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 
+from vkinfer.engine.encoder_plan import EncoderSurvey, device_bytes, plan_encoder
 from vkinfer.engine.model import Model
 from vkinfer.engine.plan import DRIVER_BYTES, Appetite, Budget, Plan, plan
 from vkinfer.engine.settings import LoadSettings
 from vkinfer.engine.survey import Survey
 from vkinfer.errors import VkinferError, VkinferWarning
-from vkinfer.files.gguf import GgufFile
+from vkinfer.files.gguf import GgufFile, is_embedder
 from vkinfer.gpu.capabilities import configured_capabilities
 from vkinfer.gpu.device import find_device
 from vkinfer.gpu.physical import physical_devices
-from vkinfer.loading import load_model
+from vkinfer.loading import loader_for
 from vkinfer.measure.check.first_use import open_probed
 from vkinfer.ops.weights import PART_BYTES
 from vkinfer.progress import Progress
@@ -54,11 +55,15 @@ class Needs:
     def load(self, name: str, share: int, progress: Progress) -> Model:
         promised, budget = self.plans[name], replace(self._budget, device=share - self._overhead)
         settings = replace(self._settings, ctx=promised.ctx, parallel=promised.limits.parallel)
-        return load_model(self._files[name], settings, self._device.index, progress, budget)
+        return loader_for(self._files[name])(self._files[name], settings, self._device.index, progress, budget)
 
     def _measure(self, file: GgufFile) -> tuple[Plan, Need]:
-        survey = Survey(file, self._settings.kv_type, min(self._device.max_allocation, PART_BYTES))
+        part_bytes = min(self._device.max_allocation, PART_BYTES)
         appetite = Appetite.of(configured_capabilities(self._device))
+        if is_embedder(file):
+            alone = plan_encoder(EncoderSurvey(file, part_bytes), self._budget, appetite, self._settings.ctx)
+            return alone, Need(*[device_bytes(alone) + self._overhead] * 2)
+        survey = Survey(file, self._settings.kv_type, part_bytes)
         alone = plan(survey, self._budget, appetite, self._settings.ctx, self._settings.parallel)
 
         def least_with(kept: Callable[[Plan], object]) -> int:

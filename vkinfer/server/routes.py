@@ -12,7 +12,7 @@ from starlette.routing import compile_path
 from starlette.types import Receive, Scope, Send
 
 from vkinfer.server.dialect import Dialect, Exchange, Route, json_response
-from vkinfer.server.dialects import anthropic, llama_cpp, ollama, openai, responses
+from vkinfer.server.dialects import anthropic, embeddings, llama_cpp, ollama, openai, responses
 from vkinfer.server.errors import ApiError, as_api_error
 from vkinfer.server.log import log
 from vkinfer.server.models import Models
@@ -41,6 +41,7 @@ _OWN = [Route("GET", "/", _index), Route("GET", "/health", _health), Route("GET"
 
 DIALECTS = [
     Dialect(_OWN, openai.error),
+    *embeddings.DIALECTS,
     openai.DIALECT,
     ollama.DIALECT,
     llama_cpp.DIALECT,

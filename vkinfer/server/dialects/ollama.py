@@ -25,7 +25,7 @@ from vkinfer.engine.events import (
     Text,
 )
 from vkinfer.server.bodies import Alternatives, Body, Echoed, SamplingBody, Stops, ToolName, parse
-from vkinfer.server.cards import Card
+from vkinfer.server.cards import Card, Task
 from vkinfer.server.dialect import Dialect, Events, Exchange, Json, Route, Stream, json_response, whole
 from vkinfer.server.errors import ApiError
 
@@ -319,7 +319,7 @@ async def _ps(exchange: Exchange) -> Response:
     running = []
     for card in exchange.models.cards():
         if served := exchange.models.loaded.get(card.name):
-            plan = served.model.engine.runner.plan
+            plan = served.model.plan
             size = plan.weights + plan.context + plan.working
             sizes = {"size": size + plan.hosted.total(), "size_vram": size}
             running.append(_listed(card) | sizes | {"context_length": card.ctx, "expires_at": _NEVER})
@@ -371,6 +371,8 @@ def _details(card: Card) -> Json:
 
 
 def _capabilities(card: Card) -> list[str]:
+    if card.task != Task.GENERATE:
+        return ["embedding" if card.task == Task.EMBED else "reranking"]
     able = {"completion": True, "tools": bool(card.template), "thinking": card.reasons, "insert": card.fills_in}
     return [name for name, has in able.items() if has]
 
@@ -381,10 +383,6 @@ async def _version(exchange: Exchange) -> Response:
 
 async def _refuse_change(exchange: Exchange) -> Response:
     raise ApiError(501, "A request can't add, change or remove a model. Name yours in `vkinfer serve MODEL...`.")
-
-
-async def _refuse_embedding(exchange: Exchange) -> Response:
-    raise ApiError(501, "vkinfer doesn't compute embeddings.")
 
 
 def error(failure: ApiError) -> Json:
@@ -402,7 +400,6 @@ DIALECT = Dialect(
         *(Route("POST", f"/api/{name}", _refuse_change, listed=False) for name in ("pull", "push", "create", "copy")),
         Route("POST", "/api/blobs/{digest}", _refuse_change, listed=False),
         Route("DELETE", "/api/delete", _refuse_change, listed=False),
-        *(Route("POST", f"/api/{name}", _refuse_embedding, listed=False) for name in ("embed", "embeddings")),
     ],
     error,
 )

@@ -451,10 +451,6 @@ def _card(card: Card) -> Json:
     }
 
 
-async def _refuse_embedding(exchange: Exchange) -> Response:
-    raise ApiError(404, "vkinfer doesn't compute embeddings.")
-
-
 def error(failure: ApiError) -> Json:
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = kinds.get(failure.status, "invalid_request_error" if failure.status < 500 else "server_error")
@@ -467,7 +463,6 @@ DIALECT = Dialect(
         Route("POST", "/completions", _completions),
         Route("GET", "/models", _models),
         Route("GET", "/models/{name:path}", _one_model),
-        Route("POST", "/embeddings", _refuse_embedding, listed=False),
     ],
     error,
 )
