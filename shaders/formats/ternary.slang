@@ -1,4 +1,4 @@
-// The formats whose weights are -1, 0 or 1, times an f16 scale for each 256.
+// The formats whose weights are -1, 0 or 1, times an f16 scale for each 256, or in Q2_0 for each 64.
 module ternary;
 
 import formats.coded;
@@ -32,6 +32,35 @@ public struct TwoBitTrits : IBlock
     public float2 scaleAndMin(uint group, uint half) { return { lowHalf(scales >> group / 8 % 2 * 16), 0 }; }
 }
 
+/// The scale, then 16 bytes that each hold a quad's codes, from the lowest bits. The code 3 stands for 2.
+public struct TwoBitQuads : IBlock
+{
+    public static const uint GROUPS = 2;
+    public static const uint BYTES = 18;
+    public static const uint BITS = 2;
+    public static const int ZERO = 1;
+    public static const uint HEADER_BYTES = 2;
+
+    uint scales;
+
+    public static uint headerSource(uint offset) { return 0; }
+
+    public static uint codes(Bytes block, uint group, uint quad)
+    {
+        let byte = bitfieldExtract(block.halfword(2 + group * 8 + quad / 2 * 2), quad % 2 * 8, 8);
+        return (byte | byte << 6 | byte << 12 | byte << 18) & byteMask(2);
+    }
+
+    public static This load(uint* headers, uint group)
+    {
+        This header;
+        header.scales = headers[group / 4];
+        return header;
+    }
+
+    public float2 scaleAndMin(uint group, uint half) { return { lowHalf(scales >> group / 2 % 2 * 16), 0 }; }
+}
+
 /// A byte is a fraction of 256 with five digits in base 3. This gives one digit of bytes 0 and 2.
 uint digits(uint fractions, uint place)
 {
@@ -46,6 +75,8 @@ public struct PackedTrits : ICoding
 {
     public static const uint GROUPS = 8, BYTES = 54;
     public static const uint CODE_BYTES = 4, EXTRA_BYTES = 2, HEADER_BYTES = 8;
+
+    public override static int largestCode() { return 1; }
 
     /// A pair from GGUF, where runs of 32, 16 and 4 bytes each give all their first digits, then all their second.
     static uint storedPair(Bytes block, uint group, uint pair)
@@ -100,3 +131,4 @@ public struct PackedTrits : ICoding
 
 public typealias TQ1_0 = Coded<PackedTrits>;
 public typealias TQ2_0 = Quantized<TwoBitTrits>;
+public typealias Q2_0 = Quantized<TwoBitQuads>;

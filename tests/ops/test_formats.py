@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
 from tests.rig import TEST_SHADERS, open_rig, read
 from tests.tensors import random_tensor
+from vkinfer.files.tensor_types import BLOCK_SIZES, TYPES, dequantize
 from vkinfer.gpu.commands import Dispatch, Out, Stage
 from vkinfer.gpu.kernel import Kernel, kernel
 from vkinfer.ops import weights
@@ -24,7 +24,7 @@ def rows_on_device(rig, matrix):
 
 def awkward_columns(name):
     """An odd number of blocks, so that rows start unaligned and planes need padding."""
-    block = GGML_QUANT_SIZES[GGMLQuantizationType[name]][0]
+    block = BLOCK_SIZES[TYPES[name]][0]
     return 77 if block == 1 else 3 * block
 
 
@@ -61,13 +61,17 @@ def test_a_row_takes_about_its_size_in_the_file(name):
 def test_every_8_bit_scale(name, scales):
     """MXFP4's last four exponents overflow f32, and its first two are below f32's normal numbers."""
     tensor, _ = random_tensor(name, 128, awkward_columns(name))
-    blocks = tensor.data.reshape(-1, GGML_QUANT_SIZES[tensor.type][1])
+    blocks = tensor.data.reshape(-1, BLOCK_SIZES[tensor.type][1])
     blocks[: len(scales), 0] = scales
     with open_rig() as rig:
         ours = rows_on_device(rig, rig.loader.stacked(tensor))
-    np.testing.assert_allclose(
-        ours.ravel(), quants.dequantize(blocks, tensor.type).ravel(), rtol=0, atol=12 * 2.0**-127
-    )
+    np.testing.assert_allclose(ours.ravel(), dequantize(blocks, tensor.type).ravel(), rtol=0, atol=12 * 2.0**-127)
+
+
+def test_q2_0_is_four_codes_a_byte_after_its_scale():
+    """`gguf` doesn't know the type, so the other tests rest on our own decoder. This block is spelled out."""
+    block = np.frombuffer(np.float16(0.5).tobytes() + bytes([0b11_10_01_00, *[0b01010101] * 14, 0b00_01_01_10]), "u1")
+    assert dequantize(block, TYPES["Q2_0"]).tolist() == [-0.5, 0, 0.5, 1, *[0] * 56, 0.5, 0, 0, -0.5]
 
 
 def test_a_kernel_compiles_only_the_format_that_it_uses():

@@ -11,7 +11,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from vkinfer.errors import VkinferError
@@ -20,7 +19,7 @@ from vkinfer.files.header import Header, TensorEntry, damaged, parse_header, tru
 from vkinfer.files.metadata import Metadata
 from vkinfer.files.shards import shard_names
 from vkinfer.files.signature import SIGNATURE_BYTES, require_gguf
-from vkinfer.files.tensor_types import dequantize
+from vkinfer.files.tensor_types import BLOCK_SIZES, TYPES_BY_NUMBER, TensorType, dequantize
 
 __all__ = ["GgufFile", "Metadata", "Tensor", "join_shards", "outline", "read_gguf", "require_language_model"]
 
@@ -31,7 +30,7 @@ _SMALL_TENSOR_BYTES = 32 << 20  # the largest that are decoded are the biases of
 class Tensor:
     name: str
     shape: tuple[int, ...]  # NumPy's order: the last is the row length, a whole number of the type's blocks
-    type: GGMLQuantizationType
+    type: TensorType
     data: NDArray[np.uint8]  # flat and read-only; exactly as long as the shape and the type say
     rotation: Hadamard | None = None  # of its rows; only `GgufFile.rotated_tensors` says
 
@@ -206,7 +205,7 @@ def _tensors(
     path: Path, header: Header, size: int | None, data: Callable[[int, int], NDArray[np.uint8]]
 ) -> tuple[dict[str, Tensor], int]:
     """The tensors, each with the `data` between two offsets of the file, and where the last one ends."""
-    if unknown := sorted({entry.type for entry in header.tensors} - GGML_QUANT_SIZES.keys()):
+    if unknown := sorted({entry.type for entry in header.tensors} - BLOCK_SIZES.keys()):
         raise VkinferError(
             f"{path} has tensors of unknown type (number {', '.join(map(str, unknown[:8]))}). "
             "Use another quantization of the model, such as Q4_K_M or Q8_0."
@@ -222,7 +221,7 @@ def _tensors(
     if size is not None and end > size:
         raise truncated(path, size, f"{end:,}")
     return {
-        name: Tensor(name, entry.shape, GGMLQuantizationType(entry.type), data(entry.offset, stop))
+        name: Tensor(name, entry.shape, TYPES_BY_NUMBER[entry.type], data(entry.offset, stop))
         for name, (entry, stop) in spans.items()
     }, end
 
@@ -262,8 +261,8 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _byte_size(path: Path, entry: TensorEntry) -> int:
-    type = GGMLQuantizationType(entry.type)
-    block_length, block_bytes = GGML_QUANT_SIZES[type]
+    type = TYPES_BY_NUMBER[entry.type]
+    block_length, block_bytes = BLOCK_SIZES[type]
     if 0 in entry.shape or entry.shape[-1] % block_length:
         raise damaged(path, f"the {type.name} tensor {entry.name[:100]!r} cannot have the shape {entry.shape}")
     return math.prod(entry.shape) // block_length * block_bytes

@@ -85,6 +85,7 @@ FORMATS = {
         Format("IQ1_S", "grids", 1, 2, block=256, extra_bytes=2),
         Format("TQ1_0", "ternary", 1, 8, block=256, extra_bytes=2),
         Format("TQ2_0", "ternary", 2, 2, block=256),
+        Format("Q2_0", "ternary", 2, 2, block=64),
     )
 }
 
