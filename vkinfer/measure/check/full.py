@@ -8,6 +8,7 @@ from vkinfer.measure.check import (
     latents,
     layers,
     multiplications,
+    pooling,
     rotations,
     sequences,
     sparse,
@@ -19,7 +20,7 @@ from vkinfer.measure.check.probes import PROBES
 from vkinfer.measure.speed import ensure_speed
 from vkinfer.progress import Progress, silent
 
-_KINDS = multiplications, feed_forward, sequences, latents, state_spaces, streams, sparse, layers, rotations
+_KINDS = multiplications, feed_forward, sequences, latents, state_spaces, streams, sparse, layers, rotations, pooling
 CASES = (*PROBES, *(case for kind in _KINDS for case in kind.CASES))
 
 
