@@ -159,9 +159,6 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             fill(B_AT, current.b, token, column);
         if (AHEAD)
             share = Share(min(chunk + 1, lastChunk), head, moved, token, column);
-        let first = chunking().place(prompt, chunk - firstChunk);
-        let place = clamp(first + token, prompt.start, prompt.end() - 1);
-        let gates = layer.projections.gates(prompt.rowOf(place), moved);
         GroupMemoryBarrierWithGroupSync();
 
         var result = recall(matrix, lane, thread) * fading[lane];
@@ -171,6 +168,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             fill(B_AT, current.b, token, column);
             GroupMemoryBarrierWithGroupSync();
         }
+        let first = chunking().place(prompt, chunk - firstChunk);
+        let place = clamp(first + token, prompt.start, prompt.end() - 1);
+        let gates = layer.projections.gates(prompt.rowOf(place), moved);
         if (first + LANES > prompt.end() && pairExists(strip, pair))
             matrix.store(kept);  // before it takes in an unfinished chunk
         matrix.decay(fading[LANES - 1]);

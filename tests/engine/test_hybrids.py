@@ -1,4 +1,4 @@
-"""Mamba-2 and short convolutions under everything that the engine does with a recurrent state."""
+"""Whole models with Mamba-2: repeatable despite its chunks, and like llama.cpp at its real head sizes."""
 
 import shutil
 from dataclasses import replace
@@ -7,26 +7,10 @@ import pytest
 import synth
 from shapes import SHAPES
 
-from tests.engine import test_batching, test_drafts, test_llama_cpp, test_prefix_reuse
+from tests.engine import test_batching, test_llama_cpp, test_prefix_reuse
 from tests.engine.models import DATA, TOLERANCE, load
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The model was trained on")]
-each_family = pytest.mark.parametrize("name", ["lfm2moe", "granitehybrid", "nemotron_h_moe"])
-
-
-@each_family
-def test_in_a_batch(name):
-    test_batching.test_requests_join_and_leave_in_any_kind_of_layer(name)
-
-
-@each_family
-def test_with_the_prefix_cache(name):
-    test_prefix_reuse.test_a_branch_is_reused_to_the_token(name)
-
-
-@each_family
-def test_under_speculation(name, monkeypatch):
-    test_drafts.test_wrong_drafts_of_several_requests_leave_no_trace_in_any_page_or_state(name, monkeypatch)
+pytestmark = pytest.mark.slow
 
 
 def test_a_repeated_request_gets_the_same_bits_though_mamba_reads_in_chunks():

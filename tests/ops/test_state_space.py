@@ -6,13 +6,16 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from tests.ops.test_linear import silu
-from tests.rig import error, open_rig, read
+from tests.ops.test_linear import PATHS, silu
+from tests.rig import error, open_rig, random_tensor, read
+from vkinfer.ops import epilogues
 from vkinfer.ops.batch import StepShape
 from vkinfer.ops.convolution import Convolution, short_convolution
 from vkinfer.ops.formats import KV_FORMATS
 from vkinfer.ops.kv_cache import CacheLayout
+from vkinfer.ops.linear import linear
 from vkinfer.ops.mamba import MambaShape, StateSpace, state_space
+from vkinfer.ops.norm import Norm
 
 LENGTH = 70
 STEPS = [  # each with its number of decoding rows, and its spans of (sequence, start, end)
@@ -116,3 +119,25 @@ def test_a_short_convolution_carries_on_through_prompts_decodes_and_drafts(chann
     with open_rig() as rig:
         layer, projections = Convolution.load(rig.loader, layout, taps, biases), np.concatenate([b, c, x], axis=-1)
         check_steps(rig, layout, lambda step, rows: short_convolution(step, rows, layer), projections, expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("path", "size"),
+    [("matvec-int8", 512), ("matvec-float", 96), ("few-int8", 64), ("registers", 512), ("int8-matrices", 512)],
+)
+def test_the_output_layer_normalizes_each_group(path, size):
+    path, rng, groups = PATHS[path], np.random.default_rng(0), 3
+    x = rng.normal(size=(path.tokens, groups, size)) * [[0.1], [1], [300]]
+    gains, (tensor, weights) = rng.uniform(0.5, 1.5, groups * size), random_tensor("Q5_0", 46, groups * size)
+    with open_rig(**path.rig) as rig:
+        rig.force(path.tile)
+        rig.workspace.capabilities = replace(rig.workspace.capabilities, cpu=False)
+        count, norm = 32 if path.tokens > 1 else 1, Norm(rig.put(gains, np.float32), 0.01)
+        step, y = rig.step(count, path.tokens), rig.blank(count, 46)
+        rows = rig.rows(x.reshape(path.tokens, -1), count)
+        linear(step, "output", rows, rig.loader.stacked(tensor), epilogues.store(y), norm, groups)
+        rig.run(step.stages)
+        ours = read(y)[: path.tokens]
+    normalized = (x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 0.01)).reshape(path.tokens, -1)
+    assert error(ours, normalized * gains @ weights.T) < path.tolerance
+    assert ("norm" in [stage.name for stage in step.stages]) == (size == 96)

@@ -11,7 +11,7 @@ from vkinfer.ops.convolution import MOST_TAPS
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.linear import linear
 from vkinfer.ops.mamba import LARGEST_STATE, MambaShape, StateSpace, state_space
-from vkinfer.ops.norm import Norm, normalize
+from vkinfer.ops.norm import Norm
 from vkinfer.ops.step import Rows, Step
 
 
@@ -45,10 +45,8 @@ class Mamba:
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         projections = step.rows("projections", x.count, self.ssm_in.rows)
         linear(step, "mamba input", x, self.ssm_in, epilogues.store(projections), self.attn_norm)
-        gated, groups = state_space(step, projections, self.ssm), self.ssm.shape.groups
-        if groups > 1:  # a linear layer absorbs only the norm of a whole row
-            normalize(step, gated, self.ssm_norm, gated, segments=groups, tiled=False)
-        linear(step, "mamba output", gated, self.ssm_out, into, self.ssm_norm if groups == 1 else None)
+        gated = state_space(step, projections, self.ssm)
+        linear(step, "mamba output", gated, self.ssm_out, into, self.ssm_norm, segments=self.ssm.shape.groups)
 
 
 def _read_shape(source: Source) -> MambaShape:
