@@ -3,6 +3,7 @@
 import json
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -107,16 +108,19 @@ def test_steps_are_filled_with_no_padding(model, tiny):
 
 
 def test_memory_doesn_t_grow_with_the_texts(model):
-    def peak(count):
-        tracemalloc.start()
-        for _ in model.embeddings("" for _ in range(count)):
-            pass
-        size = tracemalloc.get_traced_memory()[1]
+    """Keeping a text's tokens or its row would take 150 bytes or more. Python's own caches fill up by about 2."""
+    steps, texts = model.embeddings(repeat("")), 0
+    tracemalloc.start()
+    try:
+        for _ in range(8):
+            next(steps)
+        before = tracemalloc.get_traced_memory()[0]
+        while texts < 2048:
+            texts += len(next(steps))
+        grown = tracemalloc.get_traced_memory()[0] - before
+    finally:
         tracemalloc.stop()
-        return size
-
-    peak(800)
-    assert peak(2000) < peak(800) + 30_000
+    assert grown < 25 * texts
     assert model.runner.workspace.scratch.size <= max(model.plan.scratch, 16 << 20)
 
 
