@@ -41,7 +41,7 @@ extern static const bool LONE;
 [vk::push_constant] Attention<Kv> arguments;
 
 static const bool APPENDS = DECODE && KEYS_AT > 0;
-/// Whether a row goes through its `selectedKeys` alone. Its positions then count those, and are not ROLLED or STRIDED.
+/// Whether a row goes through its `selectedKeys` alone. Its positions then count those, and it is not STRIDED.
 static const bool GATHERS = SPARSE && BY_ROW;
 static const uint TILE = SETS * QUERIES;
 static const uint STREAMS = THREADS / (LANES * SETS);
@@ -327,16 +327,32 @@ float4 score(Octet queries[QUERIES][PIECES], Kv keys[4][PIECES], Place place)
     return gather(scores, place);
 }
 
+bool4 sees(Query query, uint4 positions, uint end)
+{
+    let seen = query.sees(positions) & positions < end;
+    return SPARSE && !GATHERS ? seen & arguments.keeps(query, positions) : seen;
+}
+
+/// Where the key or value at one of a row's positions is, where it GATHERS.
+uint* gathered(PageTable table, Cached which, uint kvHead, Query query, uint position)
+{
+    let place = arguments.selected.place(arguments.batch, query.row, position);
+    return arguments.cached(table.page(place), which, kvHead, place);
+}
+
 /// A whole turn where there is ROLLED. Its loops can't index registers, so scores and weights shift through theirs.
 [ForceInline]
-void takeRolled(inout Softmax state, Octet queries[QUERIES][PIECES], Query query, uint* page, uint kvHead, uint first, uint end, Place place)
+void takeRolled(inout Softmax state, Octet queries[QUERIES][PIECES], Query query, PageTable table, uint kvHead, uint first, uint end, Place place)
 {
+    let page = table.page(first);
     let stride = STREAMS * Kv.rowWords(DIMS);
     float4 parts[QUERIES] = {};
     var row = arguments.cached(page, Cached.Keys, kvHead, first + place.stream);
     [loop]
     for (uint k = 0; k < 4; k++)
     {
+        if (GATHERS)
+            row = gathered(table, Cached.Keys, kvHead, query, min(first + place.stream + k * STREAMS, end - 1));
         [ForceUnroll]
         for (uint slot = 0; slot < QUERIES; slot++)
             parts[slot] = float4(parts[slot].yzw, 0);
@@ -350,7 +366,7 @@ void takeRolled(inout Softmax state, Octet queries[QUERIES][PIECES], Query query
     }
 
     let positions = Turn.positions(first, place);
-    let scores = select(query.sees(positions) & arguments.keeps(query, positions) & positions < end, gather(parts, place), 2 * NO_SCORE);
+    let scores = select(sees(query, positions, end), gather(parts, place), 2 * NO_SCORE);
     state.raiseTo(largest(scores), place);
     var weights = exp2(scores - state.largest);
     state.weight += total(weights);
@@ -359,6 +375,8 @@ void takeRolled(inout Softmax state, Octet queries[QUERIES][PIECES], Query query
     [loop]
     for (uint k = 1; k <= 4; k++)
     {
+        if (GATHERS)
+            row = gathered(table, Cached.Values, kvHead, query, min(positions.x + (k - 1) * STREAMS, end - 1));
         [ForceUnroll]
         for (uint i = 0; i < PIECES * QUERIES; i++)
         {
@@ -424,16 +442,14 @@ Softmax attend(Query queries[QUERIES], Work work, uint start, uint end, Place pl
     for (uint first = start; first < end; first += TURN)
     {
         if (ROLLED)
-            takeRolled(state, scaled, queries[0], table.page(first), kvHead, first, end, place);
+            takeRolled(state, scaled, queries[0], table, kvHead, first, end, place);
         else
         {
             let turn = AHEAD ? next : Turn(table, work, first, end, place);
             if (AHEAD)
                 next = Turn(table, work, first + TURN, end, place);
             let positions = Turn.positions(first, place);
-            var seen = queries[0].sees(positions) & positions < end;
-            if (SPARSE && !GATHERS)
-                seen = seen & arguments.keeps(queries[0], positions);
+            let seen = sees(queries[0], positions, end);
             let scores = select(seen, score(scaled, turn.keys, place), 2 * NO_SCORE);
             state.add(scores, STRIDED ? turn.valuesBefore(end, first, place) : turn.values, place);
         }

@@ -57,7 +57,7 @@ class ScalarTile:
 
     def kernel(self, workspace: Workspace, constants: dict[str, Constant]) -> Kernel:
         in_one_page = 4 * self.threads <= PAGE * self.lanes * self.sets  # a turn of keys
-        in_one_page &= not (constants.get("BLOCK") and constants["BY_ROW"])  # sparse attention gathers them
+        gathers = constants.get("BLOCK") and constants["BY_ROW"]  # as single rows do in sparse attention
         return kernel(
             "attention_scalar",
             self.subgroup_size,
@@ -69,7 +69,7 @@ class ScalarTile:
             NEAR=self._near(workspace.capabilities),
             AHEAD=self.ahead,
             ROLLED=self.rolled and in_one_page and not self.halves,
-            STRIDED=self.strided and in_one_page,
+            STRIDED=self.strided and in_one_page and not gathers,
             HALF_VALUES=self.halves,
         )
 
