@@ -169,7 +169,7 @@ def test_every_option_takes_none_and_refuses_other_types_at_the_call(model, kind
         (lambda model: model.chat([{"role": "assistant", "tool_calls": np.ones(2)}]), "tool_calls"),
         (lambda model: model.chat([{"role": "assistant", "reasoning": np.ones(2)}]), "reasoning"),
         (lambda model: model.chat([{"role": "assistant", "tool_calls": [{}]}]), "tool_calls"),
-        (lambda model: model.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "only text"),
+        (lambda model: model.chat([{"role": "user", "content": [{"type": "input_audio"}]}]), "only text"),
         (lambda model: model.chat(HI, tools=[{"parameters": CITY}]), "A tool must"),
         (lambda model: model.chat(HI, tools=[{"name": "f", "input_schema": CITY}]), "input_schema"),
         (lambda model: model.chat_many([HI], tool_choice="required"), "no `tools`"),

@@ -63,6 +63,7 @@ def load(
     speculate: bool = False,
     draft: str | os.PathLike[str] | None = None,
     chat_template: str | None = None,
+    mmproj: str | os.PathLike[str] | bool | None = None,
     **unknown: "Never",
 ) -> "Model":
     """Load a file, a Hub repository or a catalog name onto the best device, or onto the one with this index or name.
@@ -70,6 +71,7 @@ def load(
     `max_memory` caps the device memory that is used, in bytes or as a size such as "6G". `parallel` is how many
     prompts `generate_many` and `chat_many` run at once; left out, it is as many as suit the device. `speculate` and
     `draft`, a smaller model, switch speculative decoding on. `chat_template` is Jinja source to replace the file's.
+    `mmproj` is the projector that reads pictures. Left out, it is the model's own if it has one; False loads none.
 
     An embedding model has `embed`, and a reranker `rerank`. For those, `ctx` limits the tokens of a text.
     """
@@ -84,6 +86,7 @@ def load(
         raise VkinferError("`chat_template` must be Jinja source or a built-in template's name. Read a file first.")
     size = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
     settings = LoadSettings(ctx, kv_type, size, parallel, speculate, chat_template)  # checked before any download
+    settings = replace(settings, mmproj=mmproj)
     file = _open(model)
     return loader_for(file)(file, replace(settings, draft=None if draft is None else _open(draft)), device)
 

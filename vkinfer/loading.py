@@ -1,7 +1,7 @@
 """Loading a model: its file is checked, a device is probed and opened, and the two are put together."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -13,7 +13,10 @@ from vkinfer.engine.encoder_runner import EncoderRunner
 from vkinfer.engine.engine import Engine
 from vkinfer.engine.guard import Guard, Result
 from vkinfer.engine.model import Model
+from vkinfer.engine.picture_encoder import PictureEncoder
+from vkinfer.engine.picture_rows import PictureRows
 from vkinfer.engine.plan import Appetite, Budget, Plan, plan, plan_with_draft
+from vkinfer.engine.projector import Projector, open_projector, plan_beside
 from vkinfer.engine.runner import Runner
 from vkinfer.engine.settings import LoadSettings
 from vkinfer.engine.survey import Survey
@@ -75,7 +78,8 @@ def plan_for(file: GgufFile, settings: LoadSettings, wanted: int | str | None) -
     budget = Budget.of(physical_devices()[chosen.index], settings.max_memory)
     if isinstance(surveys, EncoderSurvey):
         return chosen.name, budget, _plan_encoder(surveys, settings, chosen, budget)[1]
-    return chosen.name, budget, _plan(surveys, settings, chosen, budget)[0][1]
+    projector = open_projector(file, settings, chosen, None)
+    return chosen.name, budget, _plan(surveys, settings, chosen, budget, projector)[0][0][1]
 
 
 def _guarded(load: Callable[[Progress], Result], progress: Progress) -> Result:
@@ -106,13 +110,18 @@ def _survey(file: GgufFile, settings: LoadSettings, part_bytes: int = PART_BYTES
 
 
 def _plan(
-    surveys: list[Survey], settings: LoadSettings, device: Description, budget: Budget
-) -> list[tuple[Survey, Plan]]:
+    surveys: list[Survey], settings: LoadSettings, device: Description, budget: Budget, projector: Projector | str
+) -> tuple[list[tuple[Survey, Plan]], Projector | str]:
+    """Each survey with its plan, and the projector that there is room for, or why there is none."""
     if device.max_allocation < PART_BYTES:
         surveys = _survey(surveys[0].file, settings, device.max_allocation)
-    terms = budget, Appetite.of(configured_capabilities(device)), settings.ctx, settings.parallel
-    plans = plan_with_draft(surveys[0], surveys[1], *terms) if settings.draft else [plan(surveys[0], *terms)]
-    return list(zip(surveys, plans, strict=True))
+
+    def within(left: Budget, appetite: Appetite) -> Sequence[Plan]:
+        terms = left, appetite, settings.ctx, settings.parallel
+        return plan_with_draft(surveys[0], surveys[1], *terms) if settings.draft else [plan(surveys[0], *terms)]
+
+    plans, projector = plan_beside(projector, settings, budget, Appetite.of(configured_capabilities(device)), within)
+    return list(zip(surveys, plans, strict=True)), projector
 
 
 def _load(
@@ -122,17 +131,23 @@ def _load(
         device = _open_device(on_failure, wanted, progress)
         surveys[0].file.require_unchanged()
         budget = budget or Budget.of(physical_devices()[device.description.index], settings.max_memory)
-        planned = _plan(surveys, settings, device.description, budget)
+        projector = open_projector(surveys[0].file, settings, device.description, progress)
+        planned, projector = _plan(surveys, settings, device.description, budget, projector)
         for note in planned[0][1].notes:
             warnings.warn(note, VkinferWarning, stacklevel=1)
-        runner, draft = on_failure.enter_context(closing(Runner(*planned[0], device, progress))), None
+        pictures, no_pictures = None, projector if isinstance(projector, str) else ""
+        if isinstance(projector, Projector):
+            pictures = PictureRows(PictureEncoder(projector, planned[0][1].ctx, device, progress))
+            on_failure.enter_context(closing(pictures))
+        runner, draft = on_failure.enter_context(closing(Runner(*planned[0], device, progress, None, pictures))), None
         if settings.draft:
             draft = Runner(*planned[1], device, progress, runner if surveys[1].is_head else None)
             on_failure.enter_context(closing(draft))
-        model = on_failure.enter_context(Model(runner, surveys[0].file.metadata, settings, draft))
+        model = on_failure.enter_context(Model(runner, surveys[0].file.metadata, settings, draft, no_pictures))
         if device.pipelines.wrong:  # steps are built when first needed, which may be in the middle of a reply
             steps = [runner.build(shape)[0] for shape in model.engine.shapes()]
             steps += [draft.build(shape)[0] for shape in Engine(draft).shapes()] if draft else []
+            steps += [pictures.encoder.build(size)[0] for size in pictures.encoder.sizes] if pictures else []
             kernels = (kernel for step in steps for stage in step.stages for kernel in stage.kernels)
             refuse_wrong(device.description, device.pipelines.wrong, kernels)
         on_failure.pop_all()
@@ -145,6 +160,8 @@ def _survey_encoder(file: GgufFile, settings: LoadSettings) -> EncoderSurvey:
         raise VkinferError(f"{file.path} generates text, and it cannot embed texts. Use an embedding model.")
     if settings.draft:
         raise VkinferError(f"{file.path} is an embedding model or a reranker, so it takes no draft model.")
+    if settings.mmproj:
+        raise VkinferError(f"{file.path} is an embedding model or a reranker, so it takes no projector.")
     return EncoderSurvey(file)
 
 

@@ -63,6 +63,8 @@ public struct Query
         head = kvHead * SHARING + number % SHARING;
         place = chunk.start + inChunk;
         lastKey = CAUSAL ? place : min(chunk.start + chunk.rows, WINDOW == 0 ? ~0u : place + WINDOW) - 1;
+        if (BOTH_WAYS && inChunk + chunk.pictureRows >= chunk.rows)
+            lastKey = chunk.start + chunk.rows - 1;
     }
 
     public uint firstKey() { return WINDOW == 0 ? 0 : max(place + 1, WINDOW) - WINDOW; }
@@ -84,7 +86,8 @@ public struct Attention<Kv : IKvFormat>
     public Batch* batch;
     public uint* rows;
     uint* chunks;
-    /// The list of `Split`s, or for `attention_merge` of each divided row's first.
+    /// The list of `Split`s, or for `attention_merge` of each divided row's first. `attention_prepare` has no use
+    /// for either, and gets the `PictureRow`s.
     uint* splits;
     public PageTables tables;
     public Projections projections;
@@ -137,6 +140,9 @@ public struct Attention<Kv : IKvFormat>
         return { words.x, words.y, words.z, words.w };
     }
 
+    /// A row's cell in its picture. Only `attention_prepare` can tell.
+    public uint2 cell(uint number) { return HAS_AXES ? ((PictureRow*)splits)[number].cell : 0; }
+
     public float* query(Query query) { return queries + (query.row * HEADS + query.head) * DIMS; }
 
     /// A query's halves, laid out as [KV head][row][head that shares it], so that a tile's queries are a matrix.
@@ -153,10 +159,10 @@ public struct Attention<Kv : IKvFormat>
 
     /// Makes a row's key and value as the cache holds them, and stores them if this thread is `active`.
     [ForceInline]
-    public void append(uint number, Row row, uint kvHead, bool active, uint thread, out Kv key[PIECES], out Kv value[PIECES])
+    public void append(uint number, Row row, uint kvHead, bool active, uint thread, out Kv key[PIECES], out Kv value[PIECES], uint2 cell = 0)
     {
         let page = tables.of(row.sequence).page(row.place);
-        Head heads[2] = { projections.key(number, row.position, kvHead, thread), projections.value(number, kvHead, thread) };
+        Head heads[2] = { projections.key(number, row.position, kvHead, thread, cell), projections.value(number, kvHead, thread) };
         [ForceUnroll]
         for (uint i = 0; i < PIECES; i++)
         {

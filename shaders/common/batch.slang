@@ -39,6 +39,8 @@ public struct Chunk
     public uint rows;
     /// The place of its first row.
     public uint start;
+    /// How many of its last rows are a picture's, where those see each other. It is the upper half of the first word.
+    public uint pictureRows = 0;
 }
 
 /// The addresses of a sequence's pages. A page begins with the ids of its PAGE tokens.
@@ -76,5 +78,5 @@ public Row loadRow(uint* rows, uint index)
 public Chunk loadChunk(uint* chunks, uint index)
 {
     let words = load4(chunks + 4 * index);
-    return { words.x, words.y, words.z, words.w };
+    return { words.x & 0xffff, words.y, words.z, words.w, words.x >> 16 };
 }

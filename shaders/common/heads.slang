@@ -2,6 +2,7 @@
 // LANES consecutive threads share a head.
 module heads;
 
+__exported import common.pictures;
 import common.reduce;
 import common.subgroup;
 import common.words;
@@ -70,7 +71,7 @@ Octet loadOctet(float* head, uint octet, bool paired)
 }
 
 /// The angles of RoPE's pairs at a position, from their `Projections.frequencies`.
-public float4 angles(uint4 frequencies, uint position) { return int4(position * frequencies) * (float.getPi() / 2147483648.0); }
+public float4 angles(uint4 frequencies, uint4 position) { return int4(position * frequencies) * (float.getPi() / 2147483648.0); }
 public float2 turned(float2 pair, float angle) { return cos(angle) * pair + sin(angle) * float2(-pair.y, pair.x); }
 
 /// A thread's share of one head.
@@ -116,16 +117,16 @@ public struct Projections
     float* keyNorm;
 
     [ForceInline]
-    public Head query(uint token, uint position, uint head, uint thread)
+    public Head query(uint token, uint position, uint head, uint thread, uint2 cell = 0)
     {
-        let result = placed(rows + token * STRIDE + head * (GATED ? 2 : 1) * HEAD, queryNorm, position, thread);
+        let result = placed(rows + token * STRIDE + head * (GATED ? 2 : 1) * HEAD, queryNorm, position, cell, thread);
         return TEMPERATURE == 0 ? result : result.times(1 + TEMPERATURE * log(1.0 + (position & 0x7fffffff) / TEMPERATURE_PERIOD));
     }
 
     [ForceInline]
-    public Head key(uint token, uint position, uint head, uint thread)
+    public Head key(uint token, uint position, uint head, uint thread, uint2 cell = 0)
     {
-        return placed(rows + token * STRIDE + KEYS_AT + head * HEAD, keyNorm, position, thread);
+        return placed(rows + token * STRIDE + KEYS_AT + head * HEAD, keyNorm, position, cell, thread);
     }
 
     [ForceInline]
@@ -138,7 +139,7 @@ public struct Projections
     public float2 gates(uint token, uint head, uint dim) { return load2(rows + token * STRIDE + (2 * head + 1) * HEAD + dim); }
 
     [ForceInline]
-    Head placed(float* head, float* norm, uint position, uint thread)
+    Head placed(float* head, float* norm, uint position, uint2 cell, uint thread)
     {
         var result = Head(head, SPLIT_PAIRS, thread);
         if (HEAD_EPSILON > 0)
@@ -157,7 +158,7 @@ public struct Projections
             if (i * LANES * 8 >= ROTARY)
                 continue;
             let octet = octetOf(i, thread);
-            let by = angles(load4(table + 4 * octet), steps);
+            let by = angles(load4(table + 4 * octet), HAS_AXES ? steps + along(cell, 4 * octet + uint4(0, 1, 2, 3)) : steps);
             let gains = select(8 * octet + uint4(0, 2, 4, 6) < ROTARY, float4(ROTARY_GAIN), float4(1));
             let x = result.pieces[i];
             result.pieces[i].low = float4(turned(x.low.xy, by.x), turned(x.low.zw, by.y)) * gains.xxyy;

@@ -26,7 +26,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     if (workgroup.x < QUERY_WORKGROUPS)
     {
         let head = workgroup.x * TEAMS + thread / LANES;
-        let query = arguments.projections.query(number, row.position, min(head, HEADS - 1), thread);
+        let query = arguments.projections.query(number, row.position, min(head, HEADS - 1), thread, arguments.cell(number));
         [ForceUnroll]
         for (uint i = 0; i < PIECES; i++)
         {
@@ -43,6 +43,6 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     {
         let head = (workgroup.x - QUERY_WORKGROUPS) * TEAMS + thread / LANES;
         Kv keys[PIECES], values[PIECES];
-        arguments.append(number, row, min(head, KV_HEADS - 1), head < KV_HEADS, thread, keys, values);
+        arguments.append(number, row, min(head, KV_HEADS - 1), head < KV_HEADS, thread, keys, values, arguments.cell(number));
     }
 }

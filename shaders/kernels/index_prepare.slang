@@ -4,6 +4,7 @@
 // block makes it. A row has a workgroup for each query and one for its key, and a thread has pairs of dimensions.
 import common.batch;
 import common.index;
+import common.pictures;
 import common.reduce;
 import common.subgroup;
 import common.words;
@@ -19,6 +20,7 @@ extern static const float ROTARY_GAIN;
 struct Arguments
 {
     uint* rows;
+    PictureRow* pictures;
     PageTables tables;
     float* projections;
     /// As in `heads.slang`.
@@ -92,7 +94,13 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         squares += dot(pairs[i], pairs[i]);
     }
     let factor = rsqrt(reduce<Sum, 1, THREADS>(squares, thread, sums) / HEAD + EPSILON);
-    let position = isKey ? row.position + 1 - BLOCK : row.position;
+    var position = isKey ? row.position + 1 - BLOCK : row.position;
+    var cell = uint2(0);
+    if (HAS_AXES)
+    {
+        position += isKey ? arguments.pictures[number].blockShift : 0;
+        cell = isKey ? arguments.pictures[number].blockCell : arguments.pictures[number].cell;
+    }
 
     [ForceUnroll]
     for (uint i = 0; i < SHARE; i++)
@@ -101,7 +109,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         if (pair >= DIMS / 2)
             continue;
         let x = pairs[i] * factor * (isKey ? loadPair(arguments.keyNorm, pair) : loadPair(arguments.queryNorm, pair));
-        let angle = int(position * arguments.frequencies[min(pair, ROTARY / 2 - 1)]) * (float.getPi() / 2147483648.0);
+        let angle = int((position + along(cell, pair)) * arguments.frequencies[min(pair, ROTARY / 2 - 1)]) * (float.getPi() / 2147483648.0);
         let result = 2 * pair < ROTARY ? ROTARY_GAIN * (cos(angle) * x + sin(angle) * float2(-x.y, x.x)) : x;
         if (isKey)
             blockKey(arguments.tables, row.sequence, row.place / BLOCK)[pair / 4 * OCTET_STRIDE + pair % 4] = packHalves(result);

@@ -71,7 +71,7 @@ def with_messages(*messages):
         ("[" * 100_000, "nests too deeply"),
         ("1" * 10_000, "huge number"),
         ("[]", '"format"'),
-        (json.dumps(SAVED | {"version": 2}), "version 2.*Upgrade"),
+        (json.dumps(SAVED | {"version": 3}), "version 3.*Upgrade"),
         (json.dumps(SAVED | {"version": "1"}), 'a number as its "version"'),
         (with_messages("Hi"), "message 1 has no text"),
         (with_messages({"role": "user", "content": "\ud800"}), "message 1 has no text"),

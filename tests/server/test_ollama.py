@@ -161,11 +161,11 @@ def test_it_streams_lines_by_default_and_names_what_it_ignores(served):
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [
-        ("chat", {"messages": [{"role": "user", "images": ["AAAA"]}]}, "'images'"),
+        ("chat", {"messages": [{"role": "user", "images": ["AAAA"]}]}, "reads only text"),
         ("chat", {"messages": HI, "options": {"mirostat": 2}}, "'mirostat'"),
         ("chat", {"messages": HI, "options": {"typical_p": 0.5}}, "'typical_p'"),
         ("chat", {"messages": HI, "format": "yaml"}, "'format'"),
-        ("generate", {"prompt": "a", "images": ["AAAA"]}, "'images'"),
+        ("generate", {"prompt": "a", "images": ["AAAA"]}, "reads only text"),
         ("generate", {"prompt": "a", "template": "{{ .Prompt }}!"}, "'template'"),
         ("generate", {"prompt": "a", "raw": True, "system": "b"}, "'system'"),
         ("generate", {"prompt": "a", "context": [1, 2, 3]}, "'context'"),

@@ -130,7 +130,7 @@ def test_log_probabilities_are_those_of_transformers_and_seeds_repeat():
         ({"max_tokens": -2}, "max_tokens", "-1"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "messages.0.role", "'user'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "reads only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages", "reads only text"),
         ({"messages": [{"role": "user", "content": "z" * 300}]}, None, "context holds 256"),
         ({"messages": [{"role": "user", "content": "z " * 2_000_000}]}, None, "context holds 256"),
         ({"top_logprobs": 2}, "top_logprobs", "'logprobs'"),

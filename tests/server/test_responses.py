@@ -304,7 +304,7 @@ def test_what_is_left_out_is_named(served):
     [
         ({"input": []}, "'input'"),
         ({"input": [{"content": "Hi"}]}, "role"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "as its data"),
         ({"input": [{"type": "function_call_output", "output": [{"type": "input_file"}]}]}, "input_file"),
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "compaction"),
         ({"input": "x" * CONTEXT}, "context_length_exceeded"),

@@ -11,6 +11,8 @@ from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.linear import linear
 from vkinfer.ops.ngrams import NgramTable
 from vkinfer.ops.norm import Norm, normalize
+from vkinfer.ops.picture_mode import PictureMode
+from vkinfer.ops.pictures import embed_pictures
 from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.streams import Mixer, mix, spread
 from vkinfer.ops.weights import Use, Vector
@@ -67,6 +69,8 @@ class Decoder:
     """Whether it is a prediction head that attends to its model's keys and values."""
     ngrams: NgramTable | None = None
     """A table in which the host must look each step's tokens up."""
+    pictures: PictureMode | None = None
+    """How it treats the rows of pictures, if it has been given a projector."""
 
     def __init__(
         self,
@@ -105,7 +109,8 @@ class Decoder:
     def batch_layout(self, shape: StepShape, table_length: int, windows: bool, spare_splits: int) -> BatchLayout:
         """The layout of a batch's description, with the optional parts that this network reads."""
         ngram_bytes = self.ngrams.token_bytes if self.ngrams else 0
-        return BatchLayout(shape, table_length, windows, spare_splits, self.keeps_hidden_states, ngram_bytes)
+        optional = self.keeps_hidden_states, ngram_bytes, self.pictures
+        return BatchLayout(shape, table_length, windows, spare_splits, *optional)
 
     def forward(self, step: Step) -> Rows:
         """Add a pass over the step's batch, and return its logits. This one function serves prefill and decode."""
@@ -114,6 +119,7 @@ class Decoder:
     def embedding(self, step: Step) -> Rows:
         """Turns the batch's tokens into the residual stream, of [rows, width]."""
         x = embed(step, self.token_embd, self.scale)
+        embed_pictures(step, x)
         for sublayer in self.before:
             sublayer(step, x)
         return spread(step, x, self.streams) if self.mixer else x
@@ -123,12 +129,13 @@ class Decoder:
 
         After the last attention, only the rows that get logits go on, unless all are kept.
         """
-        for layer in self.layers:
+        for depth, layer in enumerate(self.layers, 1):
             layer[0](step, x)
             if layer is self.layers[-1] and not self.keeps_hidden_states:
                 x = output_rows(step, x)
             for sublayer in layer[1:]:
                 sublayer(step, x)
+            embed_pictures(step, x, depth)
         if not self.keeps_hidden_states:
             return x
         hidden_states.keep(step, self.hidden_states(step, x))

@@ -83,7 +83,7 @@ def _verdict(file: "GgufFile", ctx: int | None, device: str | None, kv_type: str
         from vkinfer.loading import plan_for  # a machine with no Vulkan loader is refused here
         from vkinfer.text.tokenizer import Tokenizer
 
-        name, budget, plan = plan_for(file, LoadSettings(ctx, kv_type, max_memory), device)
+        name, budget, plan = plan_for(file, LoadSettings(ctx, kv_type, max_memory, mmproj=None), device)
         Tokenizer(file.metadata)
     except VkinferError as error:
         yield "can be run", f"no. {error}"
@@ -94,5 +94,7 @@ def _verdict(file: "GgufFile", ctx: int | None, device: str | None, kv_type: str
     yield "weights on the host", byte_size(plan.hosted.total())
     yield "KV cache and state", f"{byte_size(plan.context)} in {kv_type}"
     yield "working memory", f"{byte_size(plan.working)} at most"
+    if plan.projector:
+        yield "projector", f"{byte_size(plan.projector)} at most, with its working memory"
     yield from (("note", note) for note in plan.notes)
     yield "can be run", "yes"

@@ -81,6 +81,9 @@ DraftOption = Annotated[
         metavar="MODEL", help="A small model with the same vocabulary, to draft tokens.", autocompletion=model_names
     ),
 ]
+ProjectorOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The projector that reads pictures.  [default: the model's own]")
+]
 TemplateOption = Annotated[
     str | None,
     typer.Option(
@@ -100,17 +103,24 @@ class LoadFlags:
     chat_template: TemplateOption = None
     speculate: SpeculateOption = False
     draft: DraftOption = None
+    mmproj: ProjectorOption = None
+    no_mmproj: Annotated[bool, typer.Option("--no-mmproj", help="Load no projector, and so read no pictures.")] = False
 
-    def settings(self, parallel: int | None = LoadSettings.parallel) -> LoadSettings:
-        """All but the draft model, which may take a download."""
+    def settings(self, parallel: int | None = LoadSettings.parallel, pictures: bool | None = None) -> LoadSettings:
+        """All but the draft model, which may take a download. `pictures` says whether any will come, if known."""
+        if self.no_mmproj and (self.mmproj or pictures):
+            raise VkinferError("--no-mmproj can't go with --mmproj or --image. Remove one.")
         template = None if self.chat_template is None else _read_template(self.chat_template)
-        return LoadSettings(self.ctx, self.kv_type.value, self.max_memory, parallel, self.speculate, template)
+        settings = LoadSettings(self.ctx, self.kv_type.value, self.max_memory, parallel, self.speculate, template)
+        return replace(settings, mmproj=False if self.no_mmproj else self.mmproj or pictures)
 
     def with_draft(self, settings: LoadSettings) -> LoadSettings:
         return replace(settings, draft=None if self.draft is None else open_file(self.draft))
 
-    def load(self, name: str | None, parallel: int | None = LoadSettings.parallel) -> "Model":
-        settings = self.settings(parallel)
+    def load(
+        self, name: str | None, parallel: int | None = LoadSettings.parallel, pictures: bool | None = False
+    ) -> "Model":
+        settings = self.settings(parallel, pictures)
 
         from vkinfer.gpu.physical import start_vulkan_early
 

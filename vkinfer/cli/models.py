@@ -14,9 +14,11 @@ def pull(model: OptionalModel = None) -> None:
     """Download a model, or its newer upload, and print its path."""
     from vkinfer.files.gguf import read_gguf, require_language_model
     from vkinfer.files.hub import resolve
+    from vkinfer.files.projectors import download_projector
 
     file = read_gguf(resolve(model, bars, update=True))
     require_language_model(file)
+    download_projector(file.path, file.metadata.string("general.architecture", ""), bars)
     write(f"{file.path}\n")
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,7 @@ from vkinfer.cli.reply_flags import ReplyFlags
 from vkinfer.cli.terminal import write
 from vkinfer.cli.views import TextView, ValueView
 from vkinfer.errors import VkinferError
+from vkinfer.pictures.picture import Picture
 
 
 @with_flag_groups
@@ -27,6 +29,10 @@ def run(
     ] = None,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="The prompt.")] = None,
     file: Annotated[Path | None, typer.Option("--file", "-f", metavar="PATH", help="A file with the prompt.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A JPEG, PNG, WebP or GIF to put before the prompt. It can be repeated."),
+    ] = None,
     batch: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Answer each line or JSON line of this file, as JSON Lines; - is a pipe."),
@@ -48,18 +54,22 @@ def run(
         raise VkinferError(
             "--raw uses no chat template, so it can't go with --system, --think or --chat-template. Remove one."
         )
+    if raw and image:
+        raise VkinferError("A picture needs the chat template, so --image can't go with --raw. Remove one.")
+    pictures = tuple(map(Picture.read, image or ()))
     if parallel is not None and batch is None:
         raise VkinferError("--parallel is for the prompts of --batch. Remove it.")
     if sys.stdin.isatty() and not raw and {question, prompt, file, batch, json_schema} == {None}:
-        return converse(model, reply, loading)
+        return converse(model, reply, loading, pictures=pictures)
 
     options = reply.request()
     if json_schema is not None:
         from vkinfer.cli.schema_file import read_schema
 
         options = replace(options, schema=read_schema(json_schema))
-    asking = Asking(options, reply.system_prompt, reply.think, raw)
+    asking = Asking(options, reply.system_prompt, reply.think, raw, pictures)
     input_is_taken = batch == "-" or any(map(is_standard_input, (file, batch, json_schema, loading.chat_template)))
+    input_is_taken |= any(map(is_standard_input, image or ()))
 
     if batch is not None:
         from vkinfer.cli.batch import answer_batch
@@ -68,9 +78,8 @@ def run(
             raise VkinferError("--batch has its own prompts, so it can't go with -p or -f. Remove one.")
         if not input_is_taken and input_is_waiting():
             raise VkinferError("Standard input has text, which only `--batch -` reads. To skip it, add </dev/null.")
-        return answer_batch(
-            batch, argument(question or "", "the question"), asking, lambda: loading.load(model, parallel)
-        )
+        load = partial(loading.load, model, parallel, pictures=bool(pictures) or None)
+        return answer_batch(batch, argument(question or "", "the question"), asking, load)
 
     unread = not input_is_taken and question is None and (prompt is not None or file is not None)
     text = _read_prompt(question, prompt, file, piped=not (input_is_taken or unread))
@@ -88,7 +97,7 @@ def _answer(text: str, asking: Asking, model: str | None, loading: LoadFlags, wa
 
     is_json = asking.options.schema is not None
     refuse_waiting_input()
-    with loading.load(model) as loaded:
+    with loading.load(model, pictures=bool(asking.pictures)) as loaded:
         refuse_waiting_input()  # a slow program may have written by now
         generation = loaded.generation(asking.request(loaded, text))
         reply, view = Reply(loaded.ctx), ValueView() if is_json else TextView(close_line=False)

@@ -22,6 +22,7 @@ from vkinfer.gpu.transfer import download
 from vkinfer.ops.attention import SHALLOW
 from vkinfer.ops.batch import StepShape
 from vkinfer.ops.sample import Sampled, Sampling
+from vkinfer.pictures.views import Span
 
 Event = tuple[Generation, Piece | VkinferError]
 
@@ -102,6 +103,7 @@ class Engine:
             reproducible=sampling.seed is not None,
             lockstep=task.guide is not None,
             scored_rows=scoring_shape(self.scheduler.limits).outputs if task.scores_prompt else 0,
+            pictures=task.pictures,
         )
         biases = 0 if task.biases is None else len(task.biases)
         masked = generation.mask is not None
@@ -140,15 +142,16 @@ class Engine:
                 return [(job.generation, error)]
             return self._retire() if self._in_flight else []
 
-    def logits(self, tokens: list[int], chunk: int) -> Iterator[NDArray[np.float32]]:
+    def logits(self, tokens: list[int], chunk: int, pictures: tuple[Span, ...] = ()) -> Iterator[NDArray[np.float32]]:
         """From an empty context, the logits of each `chunk` tokens in turn. It cancels every request."""
         chunk = min(chunk, len(tokens), self.scheduler.limits.rows, _MOST_LOGIT_ROWS)
         (sequence,) = self.take_over([tokens])
+        sequence.pictures = pictures
         if chunk == 1:
-            sequence.prefill_end = 0
-        for start in range(0, len(tokens), chunk):
-            count = min(chunk, len(tokens) - start)
-            shape = decode_shape(1, start >= SHALLOW) if chunk == 1 else prefill_shape(chunk)
+            sequence.prefill_end = pictures[-1].end if pictures else 0
+        while (start := sequence.computed) < len(tokens):
+            count = self.scheduler.uncut(sequence, min(chunk, len(tokens) - start))
+            shape = prefill_shape(max(chunk, count)) if sequence.in_prefill else decode_shape(1, start >= SHALLOW)
             recorded = self.runner.recorded(replace(shape, sampled=False))
             with self._bookkeeping():
                 batch = self.scheduler.advance({sequence: count})
@@ -195,6 +198,8 @@ class Engine:
             runner.wait(runner.queue(batch, runner.recorded(shape), [Wish(0, 0, settings)]))
         runner.progress("Warming up", len(shapes), len(shapes))
         self.cancel_all()
+        if runner.pictures:
+            runner.pictures.encoder.warm_up()
         if self.speculation:
             self.speculation.drafter.warm_up()
 
@@ -286,6 +291,7 @@ class Engine:
             if sequence.salt is not None:
                 # The NaN may have come from another request, through a shared page. So it starts again, alone.
                 job.sequence = Sequence(sequence.tokens, sequence.limit, None, lockstep=sequence.lockstep)
+                job.sequence.pictures = sequence.pictures
                 self._start(job)
                 return None
             return generation, _not_a_number()

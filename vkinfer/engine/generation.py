@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from vkinfer.errors import IncompleteReply, UnenforceableSchema
 from vkinfer.ops.sample import Sampling
+from vkinfer.pictures.views import Span
 from vkinfer.text.reply import CompletionReader, ReplyReader
 from vkinfer.text.tokenizer import Tokenizer
 from vkinfer.text.tool_calls import CallDelta, ToolCall, Tools
@@ -63,6 +64,7 @@ class Task:
     """The logit biases, as `pack_biases` gives them."""
     echo: str | None = None
     """The prompt's text, if the reply is to begin with it."""
+    pictures: tuple[Span, ...] = ()
 
     @property
     def scores_prompt(self) -> bool:

@@ -45,7 +45,7 @@ class KvManager:
 
         The last token is always left to compute, since its logits are needed.
         """
-        path = [] if sequence.salt is None else self.cache.match(_salt(sequence), sequence.tokens[:-1])
+        path = [] if sequence.salt is None else self.cache.match(_salt(sequence), sequence.keys[:-1])
         if sequence.reproducible:
             path = path[: next((index for index, node in enumerate(path) if not node.exact), None)]
         matched = path[-1].end if path else 0
@@ -134,7 +134,7 @@ class KvManager:
         length = min(sequence.computed, len(sequence.tokens))
         if sequence.salt is None or not length:
             return
-        nodes = self.cache.insert(_salt(sequence), sequence.tokens[:length], sequence.pages, sequence.exact)
+        nodes = self.cache.insert(_salt(sequence), sequence.keys[:length], sequence.pages, sequence.exact)
         checkpoints = {*sequence.checkpoints, sequence.prefill_end}
         for node in nodes:
             if page := sequence.window_pages.get(node.page_number):
@@ -151,9 +151,9 @@ class KvManager:
 
     def forget(self, sequence: Sequence, keep: int = 0) -> None:
         """Take out of the cache whatever this sequence may have read from it or put there, after `keep` tokens."""
-        path = self.cache.match(_salt(sequence), sequence.tokens[: keep + 1])
+        path = self.cache.match(_salt(sequence), sequence.keys[: keep + 1])
         if path and path[-1].end > keep:
-            self.cache.match(_salt(sequence), sequence.tokens[:keep])  # which ends a node there
+            self.cache.match(_salt(sequence), sequence.keys[:keep])  # which ends a node there
             self.cache.remove(path[-1])
 
     def reset(self) -> None:

@@ -19,6 +19,7 @@ from vkinfer.engine.generation import Generation, Piece, Task
 from vkinfer.engine.guard import Guard, Result
 from vkinfer.engine.offline import replies
 from vkinfer.engine.options import Arguments, ChatOptions, GenerateOptions, Messages, token_ids
+from vkinfer.engine.picture_prompts import NO_PROJECTOR
 from vkinfer.engine.plan import Plan
 from vkinfer.engine.prompter import Prompt, Prompter
 from vkinfer.engine.request import Chat, Request
@@ -30,6 +31,7 @@ from vkinfer.errors import PromptTooLong, VkinferError
 from vkinfer.files.metadata import Metadata
 from vkinfer.ops.arithmetic import round_up
 from vkinfer.ops.sample import Sampling, pack_biases
+from vkinfer.pictures.views import Span
 from vkinfer.text.template import ChatTemplate
 from vkinfer.text.tokenizer import Tokenizer
 from vkinfer.text.tool_calls import Tools
@@ -44,8 +46,18 @@ class Model:
     The members that docs/python.md lists are public. The rest is for vkinfer's own commands and server.
     """
 
-    def __init__(self, runner: Runner, metadata: Metadata, settings: LoadSettings, draft: Runner | None = None) -> None:
-        """Once it is made, the model owns the runners and their device, and closes them."""
+    def __init__(
+        self,
+        runner: Runner,
+        metadata: Metadata,
+        settings: LoadSettings,
+        draft: Runner | None = None,
+        no_pictures: str = NO_PROJECTOR,
+    ) -> None:
+        """Once it is made, the model owns the runners and their device, and closes them.
+
+        `no_pictures` says why the runner reads none, if it doesn't.
+        """
         self.device, plan = runner.device, runner.plan
         self._guard = Guard(partial(_release, runner, draft))
         weakref.finalize(self, self._guard.close).atexit = False  # the guard sees to that
@@ -54,7 +66,8 @@ class Model:
         self.parallel = plan.limits.parallel
         """How many sequences run at once."""
         keeps_snapshots = bool(runner.kv.states or runner.kv.window_pages)
-        self.prompter = Prompter(metadata, settings.chat_template, plan.ctx, keeps_snapshots)
+        cutter = runner.pictures.encoder.tower.cutter if runner.pictures else no_pictures
+        self.prompter = Prompter(metadata, settings.chat_template, plan.ctx, keeps_snapshots, cutter)
         self.engine = Engine(runner, _drafter(runner, draft) if draft or settings.speculate else None)
         self._turn = 0  # counts the uses of the context, so that an overtaken generation notices
 
@@ -185,6 +198,7 @@ class Model:
                 **dict.fromkeys(self.tokenizer.stop_tokens if request.ignore_eos else (), -np.inf),
             },
             echo=prompt.echo,
+            pictures=prompt.pictures,
             **vars(request.sampling),
         )
 
@@ -202,6 +216,7 @@ class Model:
         alternatives: int | None = None,
         biases: Mapping[int, float] | None = None,
         echo: str | None = None,
+        pictures: tuple[Span, ...] = (),
         **options: Any,
     ) -> Generation:
         """Makes a generation from token ids, and checks it now. It touches no device, so any thread may call it."""
@@ -235,6 +250,7 @@ class Model:
             allowed=allowed,
             biases=pack_biases(biases) if biases else None,
             echo=echo,
+            pictures=pictures,
         )
         return Generation(self.tokenizer, task)
 

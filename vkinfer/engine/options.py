@@ -13,11 +13,12 @@ from typing import Any, Literal, NamedTuple, TypedDict, get_args
 from vkinfer.engine.request import Chat, Effort, Infill, Request, SamplingOptions, Tool
 from vkinfer.errors import VkinferError
 from vkinfer.ops.sample import MOST_LOGPROBS
+from vkinfer.pictures.picture import Picture
 
 ToolChoice = Literal["auto", "none", "required"]
 Messages = Iterable[Mapping[str, Any]]
 
-_MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file")
+_OTHER_MEDIA = ("audio", "input_audio", "video", "file", "input_file")
 
 
 class Options(TypedDict, total=False):
@@ -216,15 +217,40 @@ def _messages(given: Messages) -> list[Mapping[str, Any]]:
     if not messages or not _is_list_of(Mapping, messages):
         raise VkinferError('A chat must be a list of one or more messages like {"role": "user", "content": "Hi"}.')
     for message in messages:
-        calls, content = message.get("tool_calls"), message.get("content")
+        calls = message.get("tool_calls")
         if not all(isinstance(message.get(key), str | None) for key in ("reasoning", "reasoning_content")):
             raise VkinferError("A message's reasoning must be a string.")
         if not (calls is None or (isinstance(calls, list | tuple) and all(map(_is_call, calls)))):
             raise VkinferError('`tool_calls` must be a list like [{"function": {"name": "f", "arguments": "{}"}}].')
-        for part in content if isinstance(content, list) else ():
-            if isinstance(part, Mapping) and part.get("type") in _MEDIA:
-                raise VkinferError(f"vkinfer reads only text, and a message has a part of the type {part['type']!r}.")
-    return messages
+    return list(map(_with_pictures, messages))
+
+
+def _with_pictures(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The message with a `Picture` for each part that is one. Those in `images`, as Ollama has them, come first."""
+    content, images = message.get("content"), message.get("images")
+    if not isinstance(images, list | tuple | None):
+        raise VkinferError("A message's `images` must be a list of pictures.")
+    if not images and not isinstance(content, list):
+        return message
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+    others = {key: value for key, value in message.items() if key != "images"}
+    return others | {"content": [*map(Picture.of, images or ()), *map(_part, parts)]}
+
+
+def _part(part: Any) -> Any:
+    """Only transformers' form of a picture may name a file. OpenAI's often comes from outside the program."""
+    match part:
+        case {"type": "image", "image": given} | {"type": "image", "path": given}:
+            return Picture.of(given)
+        case {"type": "image", "url": str(data)} | {"type": "image", "base64": str(data)}:
+            return Picture.from_base64(data)
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(data)} | str(data)}:
+            return Picture.from_base64(data)
+        case {"type": "image" | "image_url" | "input_image"}:
+            raise VkinferError('A picture must be a part like {"type": "image", "image": "cat.jpg"}.')
+        case {"type": kind} if kind in _OTHER_MEDIA:
+            raise VkinferError(f"vkinfer reads only text and pictures, and a message has a part of the type {kind!r}.")
+    return part
 
 
 def _is_call(call: object) -> bool:

@@ -77,6 +77,8 @@ class Plan:
     limits: Limits
     notes: list[str]
     """What the user should be told."""
+    projector: int = 0
+    """The bytes that a vision tower takes, with its working memory. They were taken from the budget beforehand."""
 
     @property
     def working(self) -> int:

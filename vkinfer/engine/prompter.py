@@ -7,9 +7,11 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from vkinfer.engine.checkpoints import chat_checkpoints
+from vkinfer.engine.picture_prompts import NO_PROJECTOR, PictureChat, pictures_in, without_pictures
 from vkinfer.engine.request import Chat, Infill, Message, Request
 from vkinfer.errors import PromptTooLong, VkinferError
 from vkinfer.files.metadata import Metadata
+from vkinfer.pictures.views import Cutter, Span
 from vkinfer.text.infill import infill_prompt
 from vkinfer.text.template import ChatTemplate
 from vkinfer.text.tokenizer import Tokenizer
@@ -34,6 +36,7 @@ class Prompt:
     constraint: "Constraint | None" = None
     biases: Mapping[int, float] = field(default_factory=dict)
     echo: str | None = None
+    pictures: tuple[Span, ...] = ()
 
 
 @dataclass
@@ -46,6 +49,8 @@ class Prompter:
     ctx: int
     keeps_snapshots: bool
     """Whether the model has layers that can't go back, and so needs checkpoints."""
+    cutter: Cutter | str = NO_PROJECTOR
+    """How the model takes a picture, or why it takes none."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -61,7 +66,7 @@ class Prompter:
         Another process gets the metadata, decoded, and builds the rest for itself.
         """
         metadata = Metadata(dict(self.metadata.items()))
-        return Prompter, (metadata, self.template_source, self.ctx, self.keeps_snapshots)
+        return Prompter, (metadata, self.template_source, self.ctx, self.keeps_snapshots, self.cutter)
 
     def warm_up(self) -> None:
         """Build now what the first request would have to."""
@@ -129,6 +134,11 @@ class Prompter:
                     f"{origin} has {size}, but the context holds {self.ctx} tokens. Shorten it, or raise --ctx."
                 )
 
+    def require_cutter(self) -> Cutter:
+        if isinstance(self.cutter, str):
+            raise VkinferError(self.cutter)
+        return self.cutter
+
     def _is_long(self, text: str) -> bool:
         return len(text) > max(6 * self.ctx, 1 << 14)
 
@@ -146,13 +156,19 @@ class Prompter:
         if tools := _tools(chat, self.template.for_tools.source):
             described = ({"name": t.name, "description": t.description, "parameters": t.parameters} for t in chat.tools)
             options["tools"] = [{"type": "function", "function": function} for function in described]
-        if self._is_long(f"{messages}{options}"):  # the template may leave much out, such as earlier reasoning
-            self.refuse_far_too_long(self.template.render(messages, **options), "The chat")
-        encode = partial(self.template.encode, **options)
-        tokens = encode(messages)
+        has_pictures = any(pictures_in(messages))
+        texts = without_pictures(messages) if has_pictures else messages
+        if self._is_long(f"{texts}{options}"):  # the template may leave much out, such as earlier reasoning
+            self.refuse_far_too_long(self.template.render(texts, **options), "The chat")
+        pictured = None
+        if has_pictures:
+            pictured = PictureChat.of(messages, self.template, self.tokenizer, self.require_cutter(), self.ctx)
+        encode = partial((pictured or self.template).encode, **options)
+        tokens, spans = encode(messages), pictured.spans if pictured else ()
         wanted = with_checkpoints and len(tokens) < self.ctx
         checkpoints = frozenset(chat_checkpoints(tokens, messages, encode) if wanted else ())
-        return Prompt(tokens, checkpoints, tools, self.template.begun(messages) if options["continue_last"] else "")
+        begun = self.template.begun(texts) if options["continue_last"] else ""
+        return Prompt(tokens, checkpoints, tools, begun, pictures=spans)
 
 
 def _for_template(message: Message) -> Mapping[str, Any]:
@@ -164,7 +180,10 @@ def _for_template(message: Message) -> Mapping[str, Any]:
         "tool_calls": calls,
         "reasoning_content": message.reasoning,
     }
-    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
+    content: Any = message.content
+    if not isinstance(content, str):
+        content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
 
 
 def _tools(chat: Chat, template: str) -> Tools | None:

@@ -7,7 +7,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vkinfer.pictures.picture import Picture
+
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+Content = str | Sequence[str | Picture]
+"""What a message says: a text, or texts and pictures in their order."""
+
+
+def content_of(parts: Sequence[str | Picture], separator: str = "") -> Content:
+    """A message's parts as its content. Texts that are neighbours become one, with the separator between them."""
+    joined: list[str | Picture] = []
+    for part in parts:
+        if isinstance(part, str) and joined and isinstance(joined[-1], str):
+            joined[-1] += separator + part
+        else:
+            joined.append(part)
+    texts = [part for part in joined if isinstance(part, str)]
+    return "".join(texts) if len(texts) == len(joined) else tuple(part for part in joined if part != "")
 
 
 @dataclass(frozen=True)
@@ -23,7 +39,7 @@ class Call:
 @dataclass(frozen=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
-    content: str = ""
+    content: Content = ""
     reasoning: str = ""
     calls: Sequence[Call] = ()
     call_id: str = ""
@@ -47,7 +63,7 @@ class Chat:
     """A prompt that goes through the model's chat template."""
 
     messages: Sequence[Message | Mapping[str, Any]]
-    """The conversation so far. A mapping reaches the template as it is."""
+    """The conversation so far. A mapping reaches the template as it is, but for `Picture`s among its parts."""
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     callable: Sequence[str] | None = None

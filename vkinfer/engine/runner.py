@@ -15,6 +15,7 @@ from vkinfer.engine.kv_manager import KvManager
 from vkinfer.engine.ngram_lookups import NgramLookups
 from vkinfer.engine.page_memory import PageMemory
 from vkinfer.engine.pages import Page, PagePool
+from vkinfer.engine.picture_rows import PictureRows
 from vkinfer.engine.plan import Plan
 from vkinfer.engine.scheduler import Batch, Work
 from vkinfer.engine.steps import all_shapes, most_outputs
@@ -83,13 +84,19 @@ class Queued:
 class Runner:
     """Holds a model's memory on a device, and runs its steps.
 
-    A prediction head's runner is given that of its `model`.
+    A prediction head's runner is given that of its `model`. It closes the `pictures` that it is given.
     """
 
     def __init__(
-        self, survey: Survey, plan: Plan, device: Device, progress: Progress = silent, model: "Runner | None" = None
+        self,
+        survey: Survey,
+        plan: Plan,
+        device: Device,
+        progress: Progress = silent,
+        model: "Runner | None" = None,
+        pictures: PictureRows | None = None,
     ) -> None:
-        self.device, self.plan, self.progress, self._model = device, plan, progress, model
+        self.device, self.plan, self.progress, self._model, self.pictures = device, plan, progress, model, pictures
         self._recorded: dict[StepShape, Recorded] = {}
         self._shallower: dict[tuple[StepShape, int], Program] = {}
         self._backlog: deque[Queued] = deque()
@@ -110,6 +117,8 @@ class Runner:
             loader = WeightLoader(allocate, survey.part_bytes)
             survey.file.require_unchanged()
             self.network: Decoder = survey.build(loader, model.network if model else None)
+            if pictures:
+                self.network.pictures = resources.enter_context(closing(pictures)).mode
             self._lookups = self.network.ngrams and NgramLookups(self.network.ngrams, survey.file)
             self.workspace = Workspace(device, lasting, arena(plan.scratch))
 
@@ -183,6 +192,8 @@ class Runner:
                 staging.mailboxes.set_biases(index, biases)
         decodes = len(batch.decodes) if recorded.layout.shape.decodes else 0
         recorded.layout.write(staging.description, chunks, decodes, draws)
+        if self.pictures:
+            self.pictures.write(works, recorded.layout, staging.description)
         complete = None
         if self._lookups:
             complete = self._lookups.write(works, recorded.layout.part(staging.description, "n-grams").view())

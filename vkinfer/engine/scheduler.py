@@ -30,6 +30,8 @@ class Limits:
     """The most prompts in a step."""
     long_rope_after: int | None = None
     """The length beyond which LongRoPE has other factors, for all of a sequence's positions."""
+    whole_pictures: bool = False
+    """Whether a picture's tokens see each other, so that one step must have all of them. No picture exceeds `rows`."""
 
 
 class Work(NamedTuple):
@@ -100,6 +102,7 @@ class Scheduler:
             self.admit()
             rows = dict.fromkeys(filter(_can_decode, self.running), 1)
             rows |= self._share_among_prompts(len(rows))
+            rows = self._keep_pictures_whole(rows) if self.limits.whole_pictures else rows
             rows = self._scoring_turn(bool(rows)) or rows
             if not rows:
                 return None
@@ -197,6 +200,28 @@ class Scheduler:
             return False
         sequence.computed = min(sequence.computed, length)
         return True
+
+    def uncut(self, sequence: Sequence, count: int) -> int:
+        """The rows of a chunk that was to have that many, if pictures must stay whole.
+
+        A chunk then has at most one picture, with which it ends. It grows only if it begins with that picture.
+        """
+        start, spans = sequence.computed, sequence.pictures if self.limits.whole_pictures else ()
+        if (span := next((span for span in spans if span.end > start), None)) is None:
+            return count
+        if span.start <= start or span.end <= start + count:
+            return span.end - start
+        return min(count, span.start - start)
+
+    def _keep_pictures_whole(self, rows: dict[Sequence, int]) -> dict[Sequence, int]:
+        """The oldest prompt gets what it needs, and the others sit out where that leaves them too little room."""
+        if not (prompts := [sequence for sequence in rows if sequence.in_prefill]):
+            return rows
+        kept, room = {}, self.limits.rows
+        for sequence in dict.fromkeys([prompts[0], *rows]):
+            if (count := self.uncut(sequence, rows[sequence])) <= room:
+                kept[sequence], room = count, room - count
+        return kept
 
     def _scoring_turn(self, others_wait: bool) -> dict[Sequence, int]:
         """The rows of a step for a prompt that is being scored, if it is the turn of one.

@@ -1,8 +1,10 @@
 """A sequence: one request as the scheduler sees it, with its tokens and the pages that hold them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from vkinfer.engine.pages import Page
+from vkinfer.pictures.views import Span
 
 
 @dataclass(eq=False)
@@ -25,6 +27,8 @@ class Sequence:
     """How many of its latest tokens may be taken back, as a draft model's are. Their window pages are kept."""
     target: "Sequence | None" = None
     """The sequence that it drafts for, whose hidden states a prediction head reads."""
+    pictures: tuple[Span, ...] = ()
+    """The views in its prompt, in order. `tokens` has a stand-in for each of their rows."""
 
     pending: int = 0
     """Tokens that queued steps will sample."""
@@ -59,6 +63,18 @@ class Sequence:
     @property
     def in_prefill(self) -> bool:
         return self.computed < self.prefill_end
+
+    @property
+    def keys(self) -> list[int]:
+        """Its tokens as the prefix cache knows them: a view's rows are the negative of its pixels' SHA-256."""
+        return self._keys_to_last_view + self.tokens[self.pictures[-1].end :] if self.pictures else self.tokens
+
+    @cached_property
+    def _keys_to_last_view(self) -> list[int]:
+        keys = self.tokens[: self.pictures[-1].end]
+        for span in self.pictures:
+            keys[span.start : span.end] = [~int.from_bytes(span.view.digest)] * span.view.tokens
+        return keys
 
 
 def common_prefix(these: list[int], those: list[int]) -> int:

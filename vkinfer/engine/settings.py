@@ -1,5 +1,6 @@
 """The choices that a user makes when a model is loaded."""
 
+import os
 import re
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -25,6 +26,8 @@ class LoadSettings:
     """Jinja source to use in place of the file's."""
     draft: "GgufFile | None" = None
     """A small model that drafts tokens. It implies `speculate`."""
+    mmproj: str | os.PathLike[str] | bool | None = False
+    """The projector that reads pictures: a file, or True for the model's own. None takes that only if there is one."""
 
     def __post_init__(self) -> None:
         for value, kind, rule in (
@@ -33,6 +36,7 @@ class LoadSettings:
             (self.max_memory, Real | None, "The most memory to use must be a number of bytes or a size such as '6G'"),
             (self.parallel, Integral | None, "The number of sequences must be a whole number"),
             (self.speculate, bool, "`speculate` must be True or False"),
+            (self.mmproj, str | os.PathLike | bool | None, "The projector must be a path, or True or False"),
             (self.chat_template, str | None, "The chat template must be a string of Jinja source"),
         ):
             if not isinstance(value, kind):

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from vkinfer.errors import VkinferError, VkinferWarning
 from vkinfer.files.gguf import GgufFile, read_gguf
 from vkinfer.files.hub_cache import Snapshot
+from vkinfer.files.projectors import projector_name
 from vkinfer.paths import cache_folder
 from vkinfer.progress import Progress
 
@@ -25,7 +26,8 @@ def default_type(architecture: str) -> str:
 def conversions() -> dict[str, Path]:
     """The checkpoints that have been converted, as `owner/name:TYPE`."""
     paths = {path: path.stem.rpartition("--") for path in sorted(cache_folder().glob("converted/*--*--*.gguf"))}
-    return {f"{name.replace('--', '/')}:{type.upper()}": path for path, (name, _, type) in paths.items()}
+    models = paths.keys() - map(projector_name, paths)
+    return {f"{name.replace('--', '/')}:{type.upper()}": at for at, (name, _, type) in paths.items() if at in models}
 
 
 def find_conversion(repository: str, type: str) -> GgufFile | None:

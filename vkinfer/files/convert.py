@@ -3,6 +3,7 @@
 import math
 import os
 import struct
+import warnings
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -11,15 +12,17 @@ from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, GGU
 from huggingface_hub import metadata_load
 
 from vkinfer.atomic import atomic_write
-from vkinfer.errors import VkinferError
+from vkinfer.errors import VkinferError, VkinferWarning
 from vkinfer.files.checkpoint.embedders import embedder_family
 from vkinfer.files.checkpoint.families import FAMILIES, Family
 from vkinfer.files.checkpoint.reader import Checkpoint, Weight
+from vkinfer.files.checkpoint.vision import describe_tower, has_tower
 from vkinfer.files.download import HubUnreachableError, adopt, fetch, latest_snapshot
 from vkinfer.files.hub_cache import Snapshot, cached_checkpoint
 from vkinfer.files.k_quants import K_QUANTS, quantize_k
 from vkinfer.files.mixes import MIXES, choose_types
 from vkinfer.files.names import parse_hub_name
+from vkinfer.files.projectors import projector_name
 from vkinfer.progress import Progress, silent
 
 COMMIT_KEY = "general.source.commit"  # tells `pull` whether a conversion is of the latest upload
@@ -48,6 +51,8 @@ def write_conversion(checkpoint: Checkpoint, output: Path, type: str, progress: 
         with closing(GGUFWriter(partial, _architecture(checkpoint))) as writer:
             _write_tensors(checkpoint.name, writer, _write_header(checkpoint, writer, type), progress)
         _check_output(output, checkpoint.folder, force)  # files may have come in the minutes that this can take
+        if has_tower(checkpoint):
+            _write_projector(checkpoint, projector_name(output), progress, force)
 
 
 def write_header_alone(checkpoint: Checkpoint, output: Path, type: str) -> None:
@@ -94,6 +99,27 @@ def _check_output(output: Path, checkpoint: Path, force: bool) -> None:
         raise VkinferError(f"{output} is one of the checkpoint's own files. Give the name of a new GGUF file.")
     if not force:
         raise VkinferError(f"{output} exists. Choose another name, or add --force to replace it.")
+
+
+def _write_projector(checkpoint: Checkpoint, output: Path, progress: Progress, force: bool) -> None:
+    """The tower's matrices are f16 in any case. If it can't be converted, the model still serves for text."""
+    try:
+        _check_output(output, checkpoint.folder, force)
+        with atomic_write(output) as partial, closing(GGUFWriter(partial, "clip")) as writer:
+            writer.add_type("mmproj")
+            tensors: _Tensors = []
+            for name, weight in describe_tower(checkpoint, writer).items():
+                exact = len(weight.shape) != 2 or "position_embd" in name
+                tensors.append((name, weight, type := GGMLQuantizationType["F32" if exact else "F16"]))
+                size = math.prod(weight.shape) * GGML_QUANT_SIZES[type][1]
+                writer.add_tensor_info(name, weight.shape, np.dtype(np.float32), size, type)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            _write_tensors(f"the projector of {checkpoint.name}", writer, tensors, progress)
+    except (VkinferError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
+        cause = error if isinstance(error, VkinferError) else f"A setting is missing or wrong ({error})."
+        warnings.warn(f"The vision tower was not converted. {cause}", VkinferWarning, stacklevel=1)
 
 
 def _write_header(checkpoint: Checkpoint, writer: GGUFWriter, mix: str) -> _Tensors:

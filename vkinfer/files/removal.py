@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vkinfer.errors import VkinferError
+from vkinfer.files.choice import list_models
 from vkinfer.files.conversions import conversion_path, find_conversion
 from vkinfer.files.hub import find_on_disk, parse_name
 from vkinfer.files.hub_cache import Snapshot, cached_checkpoint, cached_snapshots, refs_to, repository_folder
 from vkinfer.files.names import HubName
 from vkinfer.files.ollama import find_in_ollama
+from vkinfer.files.projectors import choose_projectors, projector_name
 from vkinfer.files.shards import shard_names
 from vkinfer.files.stock import models_on_disk
 
@@ -75,7 +77,8 @@ def _plan(name: HubName) -> Removal:
     if path == converted or (name.quantization and not path and converted.is_file()):  # even a damaged one
         checkpoint = cached_checkpoint(name.repository)
         note = checkpoint and f"Its checkpoint stays, and `hf cache rm model/{checkpoint.repository}` deletes that."
-        return Removal(f"{name.repository}:{converted.stem.rpartition('--')[2].upper()}", [converted], note=note or "")
+        files = [converted, *filter(Path.is_file, [projector_name(converted)])]
+        return Removal(f"{name.repository}:{converted.stem.rpartition('--')[2].upper()}", files, note=note or "")
 
     snapshots = cached_snapshots(name.repository)
     for snapshot in snapshots:
@@ -101,13 +104,16 @@ def _plan_download(file: str, used: Snapshot, snapshots: list[Snapshot]) -> Remo
     kept = {branch for snapshot in holders if snapshot != used for branch in branches(snapshot)}
     holders = [snapshot for snapshot in holders if snapshot == used or not branches(snapshot)]
 
+    if list_models(used.files) == [file]:  # the last model takes its projector along, if vkinfer downloaded that
+        shards += [name for name in choose_projectors(file, used.files) if f"vkinfer/{name}" in refs_to(used)]
     entries = []
     for snapshot in holders:
         for entry in (snapshot.folder / shard for shard in shards if shard in snapshot.files):
             if not entry.parent.resolve().is_relative_to(repository_folder(snapshot.repository).resolve()):
                 raise VkinferError(f"{entry} is in a folder outside the Hub's cache, so it is yours to delete.")
             entries.append(entry)
-    refs = [repository_folder(snapshot.repository) / "refs" / "vkinfer" / file for snapshot in holders]
+    named = [file, *shards[len(shard_names(file)) :]]
+    refs = [repository_folder(each.repository) / "refs" / "vkinfer" / name for each in holders for name in named]
     note = f"The revision {', '.join(sorted(kept))} keeps its copy." if kept else ""
     return Removal(f"{used.repository}:{file}", entries, holders, refs, note)
 

@@ -106,6 +106,7 @@ class Layer:
             "SOFTCAP": softcap * math.log2(math.e),
             "SPLITS": 1,
             **(selected.constants if selected else {}),
+            **(step.layout.pictures.constants(heads.window) if step.layout.pictures and step.shape.prompts else {}),
         }
         self._selected = selected.buffer if selected else self.queries
 
@@ -115,7 +116,7 @@ class Layer:
         modes = {"HALVES": halves, "GROUPED": grouped}
         variant = kernel("attention_prepare", self._subgroup, **self.constants, THREADS=threads, LANES=lanes, **modes)
         workgroups = sum(divide_up(count * lanes, threads) for count in (self._heads.count, self._heads.kv_count))
-        return self._dispatch(variant, (workgroups, self._step.shape.rows))
+        return self._dispatch(variant, (workgroups, self._step.shape.rows), splits="pictures")
 
     def attend(self, prompts: AttentionTile | None, single_rows: RowTile | None, prepared: bool) -> None:
         """Adds attention itself to the step, with a tile for each kind of row that the step has.

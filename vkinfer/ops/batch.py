@@ -9,6 +9,7 @@ import numpy as np
 
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import round_up
+from vkinfer.ops.picture_mode import PICTURE_ROW_WORDS, PictureMode
 
 PAGE = 128
 """Positions in a page of the KV cache: a multiple of the tiles in which attention takes its keys."""
@@ -93,7 +94,7 @@ class BatchLayout:
 
     A page table has `table_length` entries, and with `windows` each sequence has a second, for sliding-window layers.
     `spare_splits` is how many more splits than rows attention may have, to fill the GPU. `ngram_bytes` is the room for
-    what the host looks up for a row in a table of n-grams.
+    what the host looks up for a row in a table of n-grams. With `pictures`, some rows may be a picture's.
     """
 
     def __init__(
@@ -104,9 +105,10 @@ class BatchLayout:
         spare_splits: int,
         hidden_states: bool = False,
         ngram_bytes: int = 0,
+        pictures: PictureMode | None = None,
     ) -> None:
         self.shape, self.table_length, self.table_stride = shape, table_length, table_length * (1 + windows)
-        self._spare_splits = spare_splits
+        self._spare_splits, self.pictures = spare_splits, pictures
         lists_splits = shape.split_rows > 1 and (shape.deep or shape.prompts > 0)
         self.splits = (shape.split_rows + spare_splits) * lists_splits
         self.merges = min(shape.split_rows, spare_splits // 2) * lists_splits
@@ -122,6 +124,7 @@ class BatchLayout:
             "states": 8 * shape.sequences,
             "hidden states": 16 * shape.rows * hidden_states,
             "n-grams": round_up(ngram_bytes * shape.rows, 4),
+            "pictures": 4 * PICTURE_ROW_WORDS * shape.rows * (pictures is not None),
             "tables": 8 * shape.sequences * self.table_stride,
         }
         self._parts, self.size = {}, 0

@@ -111,9 +111,11 @@ def _prepare(step: Step, projections: Rows, indexer: Indexer, queries: Buffer) -
         EPSILON=indexer.query_norm.epsilon,
         ROTARY=indexer.rope.dims,
         ROTARY_GAIN=indexer.rope.gain,
+        **(step.layout.pictures.constants() if step.layout.pictures else {}),
     )
     weights = indexer.rope.turns, indexer.query_norm.weights, indexer.key_norm.weights
-    arguments = step.part("rows"), *step.page_tables(offset=indexer.offset), projections.buffer, *weights, Out(queries)
+    batch = step.part("rows"), step.part("pictures"), *step.page_tables(offset=indexer.offset)
+    arguments = *batch, projections.buffer, *weights, Out(queries)
     step.add("index prepare", Dispatch(variant, (shape.heads + 1, projections.count), arguments), bytes=queries.size)
 
 

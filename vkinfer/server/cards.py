@@ -67,6 +67,7 @@ class Card:
     metadata: Mapping[str, Any]
     """The file's, without its arrays."""
     task: Task
+    reads_pictures: bool
 
     @classmethod
     def of(
@@ -96,6 +97,7 @@ class Card:
             _quantization(file, metadata.get("general.file_type")),
             metadata,
             task,
+            reads_pictures=plan.projector > 0,
         )
 
     @property

@@ -14,6 +14,7 @@ from vkinfer.server.errors import ApiError
 from vkinfer.server.routes import refusal
 
 MOST_BODY_BYTES = 8 << 20  # a million tokens of English, with room to spare
+MOST_BODY_BYTES_WITH_PICTURES = 32 << 20  # a few photos, since a chat sends its earlier ones again
 BODY_SECONDS = 30
 
 # No public DNS server answers for these. The last two are how Docker's and Podman's containers reach their host.
@@ -62,8 +63,9 @@ class Gate:
     `requests` counts those that have a place, whether they upload, wait, run or are being read.
     """
 
-    def __init__(self, app: ASGIApp, policy: Policy) -> None:
+    def __init__(self, app: ASGIApp, policy: Policy, pictures: bool = False) -> None:
         self._app, self._policy, self._requests = app, policy, 0
+        self._most_bytes = MOST_BODY_BYTES_WITH_PICTURES if pictures else MOST_BODY_BYTES
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -74,7 +76,7 @@ class Gate:
             scope["requests"] = self._requests
             if scope["method"] != "POST":
                 return await self._app(scope, receive, send)
-            _check_size(int(Headers(scope=scope).get("content-length", 0)))
+            _check_size(int(Headers(scope=scope).get("content-length", 0)), self._most_bytes)
             if self._requests >= self._policy.most_requests:
                 raise ApiError(429, f"The server has {self._requests} requests already. Try again soon.")
             self._requests += 1
@@ -104,7 +106,7 @@ class Gate:
         raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (body := await _read_body(receive)) is None:
+        if (body := await _read_body(receive, self._most_bytes)) is None:
             return
         messages: asyncio.Queue[Message] = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": body})
@@ -120,13 +122,13 @@ class Gate:
             route.result()
 
 
-async def _read_body(receive: Receive) -> bytes | None:
+async def _read_body(receive: Receive, most: int) -> bytes | None:
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             while (message := await receive())["type"] == "http.request":
                 body += message.get("body", b"")
-                _check_size(len(body))
+                _check_size(len(body), most)
                 if not message.get("more_body"):
                     return bytes(body)
     except TimeoutError:
@@ -134,6 +136,6 @@ async def _read_body(receive: Receive) -> bytes | None:
     return None
 
 
-def _check_size(size: int) -> None:
-    if size > MOST_BODY_BYTES:
-        raise ApiError(413, f"The request is larger than the limit of {MOST_BODY_BYTES >> 20} MiB.")
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        raise ApiError(413, f"The request is larger than the limit of {most >> 20} MiB.")

@@ -87,7 +87,8 @@ class Server:
         await self._uvicorn.serve([listener])
 
     def _app(self) -> ASGIApp:
-        app: ASGIApp = Gate(Router(self._models), self._policy)
+        pictures = any(card.reads_pictures for card in self._models.cards())
+        app: ASGIApp = Gate(Router(self._models), self._policy, pictures)
         if origins := self._policy.origins:
             app = _Cors(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=[IGNORED_HEADER])
         app = app if self._policy.host is None else HostCheck(app, self._policy.host)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from vkinfer.engine.encoder_plan import EncoderSurvey, device_bytes, plan_encoder
 from vkinfer.engine.model import Model
 from vkinfer.engine.plan import DRIVER_BYTES, Appetite, Budget, Plan, plan
+from vkinfer.engine.projector import open_projector, plan_beside
 from vkinfer.engine.settings import LoadSettings
 from vkinfer.engine.survey import Survey
 from vkinfer.errors import VkinferError, VkinferWarning
@@ -46,7 +47,7 @@ class Needs:
         self.of: dict[str, Need] = {}
         for name, file in files.items():
             try:
-                self.plans[name], self.of[name] = self._measure(file)
+                self.plans[name], self.of[name] = self._measure(file, progress)
             except VkinferError as error:
                 raise VkinferError(f"{name}: {error}") from None
             for note in self.plans[name].notes:
@@ -55,21 +56,33 @@ class Needs:
     def load(self, name: str, share: int, progress: Progress) -> Model:
         promised, budget = self.plans[name], replace(self._budget, device=share - self._overhead)
         settings = replace(self._settings, ctx=promised.ctx, parallel=promised.limits.parallel)
+        settings = replace(settings, mmproj=promised.projector > 0 and (settings.mmproj or True))
         return loader_for(self._files[name])(self._files[name], settings, self._device.index, progress, budget)
 
-    def _measure(self, file: GgufFile) -> tuple[Plan, Need]:
+    def _measure(self, file: GgufFile, progress: Progress) -> tuple[Plan, Need]:
         part_bytes = min(self._device.max_allocation, PART_BYTES)
         appetite = Appetite.of(configured_capabilities(self._device))
         if is_embedder(file):
             alone = plan_encoder(EncoderSurvey(file, part_bytes), self._budget, appetite, self._settings.ctx)
             return alone, Need(*[device_bytes(alone) + self._overhead] * 2)
         survey = Survey(file, self._settings.kv_type, part_bytes)
-        alone = plan(survey, self._budget, appetite, self._settings.ctx, self._settings.parallel)
+        settings, projector = self._settings, open_projector(file, self._settings, self._device, progress)
+        (alone,), projector = plan_beside(
+            projector,
+            settings,
+            self._budget,
+            appetite,
+            lambda left, wanted: [plan(survey, left, wanted, settings.ctx, settings.parallel)],
+        )
 
         def least_with(kept: Callable[[Plan], object]) -> int:
             def keeps(size: int) -> bool:
                 try:
-                    other = plan(survey, replace(self._budget, device=size), appetite, alone.ctx, alone.limits.parallel)
+                    terms, promised = (replace(self._budget, device=size), appetite), (alone.ctx, alone.limits.parallel)
+                    if isinstance(projector, str):
+                        other = plan(survey, *terms, *promised)
+                    else:
+                        other = projector.complete(plan(survey, *projector.terms(*terms), *promised))
                 except VkinferError:
                     return False
                 return kept(other) == kept(alone)

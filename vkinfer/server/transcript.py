@@ -2,10 +2,13 @@
 
 import base64
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
-from vkinfer.engine.request import Call, Message
+from vkinfer.engine.request import Call, Content, Message, content_of
+from vkinfer.errors import VkinferError
+from vkinfer.pictures.picture import Picture
 from vkinfer.server.errors import ApiError
 
 _PACKED = "vkinfer:"
@@ -27,11 +30,13 @@ class Transcript:
         self._entries: list[Message | _Turn] = []
         self._names: dict[str, str] = defaultdict(str)
 
-    def say(self, role: Literal["system", "user", "assistant"], text: str) -> None:
-        if role == "assistant":
-            self._turn().texts.append(text)
+    def say(self, role: Literal["system", "user", "assistant"], content: Content) -> None:
+        if role != "assistant":
+            self._entries.append(Message(role, content))
+        elif isinstance(content, str):
+            self._turn().texts.append(content)
         else:
-            self._entries.append(Message(role, text))
+            raise ApiError(400, "The assistant's message can't have a picture. Put it in the user's.")
 
     def reason(self, text: str) -> None:
         self._turn().reasoning.append(text)
@@ -40,8 +45,8 @@ class Transcript:
         self._turn().calls.append(call)
         self._names[call.id] = call.name
 
-    def result(self, call_id: str, text: str) -> None:
-        self._entries.append(Message("tool", text, call_id=call_id, name=self._names[call_id]))
+    def result(self, call_id: str, content: Content) -> None:
+        self._entries.append(Message("tool", content, call_id=call_id, name=self._names[call_id]))
 
     def messages(self, past_turns: int | None = None) -> list[Message]:
         """With `past_turns`, reasoning is left out where more than that many of the user's messages follow it."""
@@ -78,4 +83,18 @@ def unpack_reasoning(packed: str) -> str:
 
 
 def refuse_media(kind: str, param: str) -> NoReturn:
-    raise ApiError(400, f"vkinfer reads only text, and the request has {kind}. Leave it out, or send its text.", param)
+    message = f"vkinfer reads only text and pictures, and the request has {kind}. Leave it out, or send its text."
+    raise ApiError(400, message, param)
+
+
+def picture_from(data: str, param: str) -> Picture:
+    """A picture comes as its data. A server that fetched URLs or opened paths would do so for anyone."""
+    try:
+        return Picture.from_base64(data)
+    except VkinferError as error:
+        raise ApiError(400, str(error), param) from None
+
+
+def lines(parts: Sequence[str | Picture]) -> Content:
+    """A message's parts as its content, with each text on a line of its own."""
+    return content_of(parts, "\n")

@@ -1,7 +1,8 @@
 """A conversation as the prompt that its model was trained on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +17,8 @@ from vkinfer.text.turns import Chat, Message, text_of
 
 if TYPE_CHECKING:
     from vkinfer.text.sandbox import SandboxedTemplate
+
+Tokenize = Callable[[str, dict[int, str]], list[int]]
 
 _SWITCHES = ("enable_thinking", "thinking", "think")  # the second is DeepSeek's and Granite's
 _CONTINUED = "This is where the reply goes on"
@@ -51,12 +54,18 @@ class ChatTemplate:
         assistant is left open for the model to go on with, unless `continue_last` is false. Other options, such as
         `tools`, go to the template.
         """
+        return self.encode_with(self._tokenizer.encode_prompt, messages, add_generation_prompt, **options)
+
+    def encode_with(
+        self, tokenize: Tokenize, messages: Chat, /, add_generation_prompt: bool = True, **options: Any
+    ) -> list[int]:
+        """The same as `encode`, with another function in place of the tokenizer's `encode_prompt`."""
         template = self.for_tools if options.get("tools") else self
         text, stand_ins = template._prompt(messages, True, add_generation_prompt, **options)
-        prompt = self._tokenizer.encode_prompt(text, stand_ins)
+        prompt = tokenize(text, stand_ins)
         continued = options.get("continue_last", True) and self.begun(messages)
         if options.get("think") is False and not continued and (tag := closing_tag(self._tokenizer, prompt)):
-            return self._tokenizer.encode_prompt(f"{text}\n{tag}\n\n", stand_ins)  # the template opens it regardless
+            return tokenize(f"{text}\n{tag}\n\n", stand_ins)  # the template opens it regardless
         return prompt
 
     def begun(self, messages: Chat) -> str:
@@ -76,6 +85,8 @@ class ChatTemplate:
             )
         named = {"bos_token": self._tokenizer.bos, "eos_token": self._tokenizer.eos}
         spellings = {name: self._tokenizer.decode([token]) for name, token in named.items() if token is not None}
+        if self._takes_only_parts:
+            messages = [_in_parts(message) for message in messages]
         try:
             return self._compiled.render(
                 {"tools": None, "documents": None, **spellings, **variables, "messages": list(messages)}
@@ -155,8 +166,25 @@ class ChatTemplate:
         return SandboxedTemplate(self.source)
 
     @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether it loses a content that is a string, as those of some models that read pictures do."""
+
+        def keeps(message: Message) -> bool:
+            with suppress(Exception):
+                return _CONTINUED in self._compiled.render({"messages": [message], "bos_token": "", "eos_token": ""})
+            return False
+
+        probe = {"role": "user", "content": _CONTINUED}
+        return "image" in self.source and not keeps(probe) and keeps(_in_parts(probe))
+
+    @cached_property
     def _tags(self) -> Tags:
         return Tags(self._tokenizer.vocabulary, self.source)
+
+
+def _in_parts(message: Message) -> Message:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _can_continue(messages: Chat) -> bool:

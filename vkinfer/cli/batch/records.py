@@ -11,8 +11,9 @@ from vkinfer.cli.inputs import parse_json
 from vkinfer.cli.reply_flags import checked_sampling
 from vkinfer.cli.schema_file import bare_schema
 from vkinfer.engine.model import Model
-from vkinfer.engine.request import Chat, Message, Request
+from vkinfer.engine.request import Chat, Message, Request, content_of
 from vkinfer.errors import VkinferError, VkinferWarning
+from vkinfer.pictures.picture import Picture
 
 Record = dict[str, Any]
 
@@ -26,7 +27,7 @@ _FIELDS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("repeat_penalty", "presence_penalty", "frequency_penalty"), ((int, float), "a number")),
     **dict.fromkeys(("think", "ignore_eos"), ((bool,), "true or false")),
     **dict.fromkeys(("schema", "logit_bias"), ((dict,), "an object")),
-    "messages": ((list,), "a list"),
+    **dict.fromkeys(("messages", "images"), ((list,), "a list")),
     "stop": ((str, list), "a string or a list of strings"),
 }
 _OTHER_NAMES = {
@@ -36,7 +37,7 @@ _OTHER_NAMES = {
     "temp": "temperature",
 }
 # Fields of the server that would change the result, each with the value that asks for nothing.
-_UNSUPPORTED = {"tools": [], "n": 1, "logprobs": False, "echo": False, "suffix": "", "images": []}
+_UNSUPPORTED = {"tools": [], "n": 1, "logprobs": False, "echo": False, "suffix": ""}
 _MOST_WARNINGS = 20  # a file may have new fields in every record
 
 
@@ -76,9 +77,12 @@ class RequestMaker:
             raise VkinferError('A record needs either a "prompt" or "messages", and not both.')
         if asking.raw and fields.keys() & {"messages", "system", "think"}:
             raise VkinferError('--raw uses no chat template, so a record can\'t have "messages", "system" or "think".')
+        pictures = (*asking.pictures, *(Picture.from_base64(str(data)) for data in fields.get("images", ())))
+        if pictures and (asking.raw or "messages" in fields):
+            raise VkinferError('--image and "images" go with a "prompt", and not with --raw or "messages".')
         if len(fields) > 1:
             system, think = fields.get("system", asking.system), fields.get("think", asking.think)
-            asking = Asking(_changed(asking.options, fields), system, think, asking.raw)
+            asking = Asking(_changed(asking.options, fields), system, think, asking.raw, pictures)
         if "messages" in fields:
             return replace(asking.options, prompt=self._chat(fields["messages"], asking, "system" in fields))
         if not fields["prompt"]:
@@ -121,11 +125,21 @@ def _message(given: Any) -> Message:
             raise VkinferError("A batch doesn't support calls of tools. Use the server.")
         case {"role": "system" | "developer" | "user" | "assistant" as role, "content": str() | list() as content}:
             parts = [{"text": content}] if isinstance(content, str) else content
-            texts: list[Any] = [part.get("text") if isinstance(part, dict) else None for part in parts]
+            said = list(map(_part, parts))
             reasoning, name = given.get("reasoning_content") or "", given.get("name") or ""
-            if all(isinstance(text, str) for text in (*texts, reasoning, name)):
-                return Message("system" if role == "developer" else role, "".join(texts), reasoning, name=name)
+            if None not in said and isinstance(reasoning, str) and isinstance(name, str):
+                return Message("system" if role == "developer" else role, content_of(said), reasoning, name=name)
     raise VkinferError('Each message must be like {"role": "user", "content": "Hi"}, or the system\'s or assistant\'s.')
+
+
+def _part(given: Any) -> Any:
+    """A text or a picture, or None. A record is data, and so it can't name a file."""
+    match given:
+        case {"text": str(text)}:
+            return text
+        case {"image_url": {"url": str(data)} | str(data)}:
+            return Picture.from_base64(data)
+    return None
 
 
 def _changed(options: Request, fields: Record) -> Request:

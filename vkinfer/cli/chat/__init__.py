@@ -1,6 +1,7 @@
 """`vkinfer chat`: a conversation, on a terminal or a line a turn from a pipe."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from vkinfer.cli.inputs import standard_input_lines
 from vkinfer.cli.loading import LoadFlags, OptionalModel
 from vkinfer.cli.reply_flags import ReplyFlags
 from vkinfer.cli.terminal import say
+from vkinfer.pictures.picture import Picture
 
 
 @with_flag_groups
@@ -27,15 +29,21 @@ def chat(
     converse(model, reply, loading, commands)
 
 
-def converse(model: str | None, reply: ReplyFlags, loading: LoadFlags, piped_commands: bool = False) -> None:
-    """Holds a chat on standard input, until that ends or the user leaves."""
+def converse(
+    model: str | None,
+    reply: ReplyFlags,
+    loading: LoadFlags,
+    piped_commands: bool = False,
+    pictures: Sequence[Picture] = (),
+) -> None:
+    """Holds a chat on standard input, until that ends or the user leaves. `pictures` go with the first message."""
     from vkinfer.cli.chat.commands import entries, parse, parse_as_text
     from vkinfer.cli.chat.current_model import CurrentModel
     from vkinfer.cli.chat.session import ChatSession
     from vkinfer.cli.chat.settings import Settings
 
     request, system = reply.request(), reply.system_prompt
-    with closing(CurrentModel(model, loading)) as current:
+    with closing(CurrentModel(model, loading, bool(pictures))) as current:
         settings = Settings(current.loaded().sampling, request, reply.think)
         if not sys.stdin.isatty():
             session = ChatSession(current, system, settings, confirm=lambda question: False)
@@ -46,4 +54,4 @@ def converse(model: str | None, reply: ReplyFlags, loading: LoadFlags, piped_com
 
         say(f"Running on {current.loaded().device.description.name}. /help lists the commands.", dim=True)
         with closing(typed_entries()) as typed:
-            ChatSession(current, system, settings, confirm).follow(typed, parse)
+            ChatSession(current, system, settings, confirm, pictures).follow(typed, parse)

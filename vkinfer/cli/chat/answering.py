@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 
-from vkinfer.cli.chat.conversation import Conversation, Question
+from vkinfer.cli.chat.conversation import Conversation, Messages, Question
 from vkinfer.cli.chat.markdown import Highlighter
 from vkinfer.cli.chat.settings import Settings
 from vkinfer.cli.replies import Reply
@@ -24,7 +24,7 @@ def answer(model: Model, settings: Settings, conversation: Conversation, questio
     values = settings.values
     model.prompter.refuse_far_too_long(question.content, "The message")
 
-    def encode(messages: list[dict[str, str]]) -> list[int]:
+    def encode(messages: Messages) -> list[int]:
         return model.prompter.chat_tokens(Chat(messages, think=values["think"]))
 
     def prepare(make_room: bool) -> Generation:

@@ -5,10 +5,13 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 from vkinfer.errors import PromptTooLong
+from vkinfer.pictures.picture import Picture
 
-Encode = Callable[[list[dict[str, str]]], list[int]]
+Messages = list[dict[str, Any]]
+Encode = Callable[[Messages], list[int]]
 """From messages to a prompt. It may raise `PromptTooLong` rather than count one that is far too long."""
 
 _FIRST_TRY = 64  # turns that are rendered at first, since some templates take quadratic time
@@ -23,23 +26,28 @@ def attachment(name: str, text: str) -> str:
 
 @dataclass(frozen=True)
 class Question:
-    """A message from the user. The attached files come before its text."""
+    """A message from the user. Its pictures come first, then the attached files, and then its text."""
 
     text: str
     files: tuple[str, ...] = ()
+    pictures: tuple[Picture, ...] = ()
 
     @classmethod
-    def parse(cls, content: str) -> "Question":
+    def parse(cls, content: str, pictures: tuple[Picture, ...] = ()) -> "Question":
         """The inverse of `content`, for a saved chat."""
         files, position = [], 0
         while match := _ATTACHMENT.match(content, position):
             files.append(match[0])
             position = match.end()
-        return cls(content[position:], tuple(files))
+        return cls(content[position:], tuple(files), pictures)
 
     @property
     def content(self) -> str:
         return "".join(self.files) + self.text
+
+    def message(self, opening: str = "") -> dict[str, Any]:
+        text = opening + self.content
+        return {"role": "user", "content": [*self.pictures, {"type": "text", "text": text}] if self.pictures else text}
 
 
 @dataclass(frozen=True)
@@ -51,11 +59,15 @@ class Turn:
 
 @dataclass
 class Conversation:
-    """It holds only text: the model itself notices what a prompt shares with the one before, and skips that."""
+    """It holds no tokens: the model itself notices what a prompt shares with the one before, and skips that."""
 
     system: str = ""
     turns: list[Turn] = field(default_factory=list)
     dropped: int = 0  # how many of the oldest turns the model no longer sees, but for their files
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(turn.question.pictures for turn in self.turns)
 
     def prompt(self, question: Question, encode: Encode, ctx: int, make_room: bool = False) -> list[int]:
         """The chat that ends in a new question. Old turns are dropped if it fills the context, or to `make_room`.
@@ -89,22 +101,22 @@ class Conversation:
         self.dropped = len(self.turns) - kept
         return with_latest(kept)
 
-    def messages(self, question: Question) -> list[dict[str, str]]:
+    def messages(self, question: Question) -> Messages:
         """Those that `prompt` last made its tokens of."""
         return self._messages(self.dropped, question)
 
-    def _messages(self, first: int, question: Question) -> list[dict[str, str]]:
+    def _messages(self, first: int, question: Question) -> Messages:
         """From turn `first` on. The files of the turns before it open the first message."""
-        messages = [{"role": "system", "content": self.system}] if self.system else []
+        messages: Messages = [{"role": "system", "content": self.system}] if self.system else []
         files = "".join(file for turn in self.turns[:first] for file in turn.question.files)
         for turn in self.turns[first:]:
-            messages.append({"role": "user", "content": files + turn.question.content})
+            messages.append(turn.question.message(files))
             messages.append({"role": "assistant", "content": turn.answer})
             files = ""
-        return [*messages, {"role": "user", "content": files + question.content}]
+        return [*messages, question.message(files)]
 
     def _cannot_fit(self, question: Question, count: int, ctx: int) -> PromptTooLong:
-        if question.files or any(turn.question.files for turn in self.turns):
+        if question.files or question.pictures or any(turn.question.files for turn in self.turns):
             return PromptTooLong(
                 f"With the chat's files, the prompt has {count} tokens, but the context holds {ctx}. "
                 "Shorten the message, let go of files with /undo or /clear, or raise --ctx."

@@ -1,4 +1,7 @@
-"""Saved chats: `{"format": "vkinfer-chat", "version": 1, "messages": [{"role": ..., "content": ...}, ...]}`."""
+"""Saved chats: `{"format": "vkinfer-chat", "version": 1, "messages": [{"role": ..., "content": ...}, ...]}`.
+
+In version 2 a user's message may have `images`, a list of data URLs. Only a chat with pictures is saved as that.
+"""
 
 import json
 import os
@@ -11,11 +14,13 @@ from typing import Any
 from platformdirs import user_state_path
 
 from vkinfer.atomic import atomic_write
-from vkinfer.cli.chat.conversation import Conversation, Question, Turn
+from vkinfer.cli.chat.conversation import Conversation, Messages, Question, Turn
 from vkinfer.cli.inputs import MAX_CHARACTERS, parse_json, read_text
 from vkinfer.errors import VkinferError
+from vkinfer.pictures.picture import Picture
 
-FORMAT, VERSION = "vkinfer-chat", 1
+FORMAT, VERSIONS = "vkinfer-chat", (1, 2)
+_MOST_BYTES = 512 << 20  # a hundred photos
 
 
 def save_chat(conversation: Conversation, path: Path, may_replace: Callable[[Conversation], bool]) -> None:
@@ -23,13 +28,13 @@ def save_chat(conversation: Conversation, path: Path, may_replace: Callable[[Con
 
     It replaces nothing but a saved chat, and only one that `may_replace` agrees to.
     """
-    if len(text := as_json(conversation)) > MAX_CHARACTERS:
-        raise VkinferError(f"The chat is longer than the {MAX_CHARACTERS:,} characters that /load reads.")
+    if len(data := as_json(conversation).encode()) > _MOST_BYTES:
+        raise VkinferError(f"The chat is larger than the {_MOST_BYTES >> 20} MiB that /load reads.")
     try:
         if path.exists():
             _require_replaceable(path, may_replace)
         with atomic_write(path, 0o600) as partial:
-            partial.write_bytes(text.encode())
+            partial.write_bytes(data)
     except OSError as error:
         raise VkinferError(f"Cannot save to {path}: {error.strerror}. Choose another place.") from error
 
@@ -52,19 +57,20 @@ def rescue_chat(conversation: Conversation) -> Path:
 
 def load_chat(path: Path) -> Conversation:
     try:
-        saved = parse_json(read_text(path))
+        has_pictures = MAX_CHARACTERS < path.stat().st_size <= _MOST_BYTES  # or it wouldn't be so large
+        saved = parse_json(path.read_text("utf-8-sig") if has_pictures else read_text(path))
     except ValueError as error:
         raise _not_a_chat(path, str(error)) from None
     if not isinstance(saved, dict) or saved.get("format") != FORMAT or not isinstance(saved.get("messages"), list):
         raise _not_a_chat(path, f'it needs "format": "{FORMAT}" and a list of "messages"')
     if not isinstance(version := saved.get("version"), int | float):
         raise _not_a_chat(path, 'it needs a number as its "version"')
-    if version != VERSION:
+    if version not in VERSIONS:
         raise VkinferError(
-            f"{path} is a chat of version {version!r:.20}, and this vkinfer reads version {VERSION}. Upgrade vkinfer."
+            f"{path} is a chat of version {version!r:.20}, and this vkinfer reads 1 and 2. Upgrade vkinfer."
         )
 
-    conversation, question, expected = Conversation(), "", "user"
+    conversation, question, expected = Conversation(), Question(""), "user"
     for number, message in enumerate(saved["messages"], 1):
         if not isinstance(message, dict) or not _is_text(message.get("content")):
             raise _not_a_chat(path, f'message {number} has no text as its "content"')
@@ -76,9 +82,9 @@ def load_chat(path: Path) -> Conversation:
         elif role != expected:
             raise _not_a_chat(path, f'message {number} should have the role "{expected}"')
         elif role == "user":
-            question, expected = content, "assistant"
+            question, expected = Question.parse(content, _pictures(message, number, path)), "assistant"
         else:
-            conversation.turns.append(Turn(Question.parse(question), content, reasoning))
+            conversation.turns.append(Turn(question, content, reasoning))
             expected = "user"
     if expected == "assistant":
         raise _not_a_chat(path, "its last message has no reply")
@@ -87,14 +93,29 @@ def load_chat(path: Path) -> Conversation:
 
 def as_json(conversation: Conversation) -> str:
     """The text of its file."""
-    messages = [{"role": "system", "content": conversation.system}] if conversation.system else []
+    messages: Messages = [{"role": "system", "content": conversation.system}] if conversation.system else []
     for turn in conversation.turns:
         reasoning = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
+        images = {"images": [picture.data_url() for picture in turn.question.pictures]}
         messages += [
-            {"role": "user", "content": turn.question.content},
+            {"role": "user", "content": turn.question.content} | (images if turn.question.pictures else {}),
             {"role": "assistant", "content": turn.answer} | reasoning,
         ]
-    return json.dumps({"format": FORMAT, "version": VERSION, "messages": messages}, ensure_ascii=False, indent=2) + "\n"
+    version = VERSIONS[conversation.has_pictures]
+    return json.dumps({"format": FORMAT, "version": version, "messages": messages}, ensure_ascii=False, indent=2) + "\n"
+
+
+def _pictures(message: dict[str, Any], number: int, path: Path) -> tuple[Picture, ...]:
+    urls = message.get("images", [])
+    if not isinstance(urls, list) or not all(isinstance(url, str) for url in urls):
+        raise _not_a_chat(path, f'message {number} has no list of data URLs as its "images"')
+    try:
+        pictures = tuple(map(Picture.from_base64, urls))
+        for picture in pictures:
+            picture.size()
+    except VkinferError:
+        raise _not_a_chat(path, f"message {number} has a picture that can't be read") from None
+    return pictures
 
 
 def _require_replaceable(path: Path, may_replace: Callable[[Conversation], bool]) -> None:

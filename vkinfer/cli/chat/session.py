@@ -1,6 +1,6 @@
 """What each entry of a chat does: a message gets a reply, and a command changes the conversation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,7 +16,9 @@ from vkinfer.cli.progress import bars
 from vkinfer.cli.replies import Reply
 from vkinfer.cli.terminal import complain, say
 from vkinfer.engine.model import Model
+from vkinfer.engine.picture_prompts import count_tokens
 from vkinfer.errors import DeviceLost, PromptTooLong, VkinferError
+from vkinfer.pictures.picture import Picture
 
 Parse = Callable[[str], tuple[str | None, str]]
 """From an entry to a command's name and its text, or to None and a message."""
@@ -27,21 +29,33 @@ class _Chat:
     """All that /clear and /load replace, and that /undo brings back."""
 
     conversation: Conversation
-    files: list[str] = field(default_factory=list)  # for the next message
+    files: list[str | Picture] = field(default_factory=list)  # for the next message
     unanswered: str | None = None  # the last message, if it got no reply
     stored: dict[Path, str] = field(default_factory=dict)  # what it loaded from each file or saved there
     replaced: "_Chat | None" = None
     loaded_turns: int = 0
 
+    @property
+    def unsent(self) -> str:
+        """The command that gave the last of `files`."""
+        return "/image" if isinstance(self.files[-1], Picture) else "/file"
+
 
 class ChatSession:
     """A chat under way. `confirm` asks the user a question that takes a yes or a no."""
 
-    def __init__(self, current: CurrentModel, system: str, settings: Settings, confirm: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        current: CurrentModel,
+        system: str,
+        settings: Settings,
+        confirm: Callable[[str], bool],
+        pictures: Sequence[Picture] = (),
+    ) -> None:
         self.status = 0  # for a script: 1 once an entry has failed, and 130 once Ctrl-C has cut one short
         self._current, self._settings, self._confirm = current, settings, confirm
         self._system_flag = system  # until /system replaces it
-        self._chat = _Chat(Conversation(system))
+        self._chat = _Chat(Conversation(system), [*pictures])
 
     @property
     def _model(self) -> Model:
@@ -70,7 +84,7 @@ class ChatSession:
             bars.close()
         if self._chat.files:
             self.status = self.status or 1
-            say("The last /file was never sent, because no message that followed it was answered.")
+            say(f"The last {self._chat.unsent} was never sent, because no message that followed it was answered.")
 
     def _obey(self, command: str, text: str) -> None:
         chat = self._chat
@@ -92,6 +106,8 @@ class ChatSession:
                 say(f"The model is {self._current.name}.")
             case "file":
                 self._attach(typed_path(text))
+            case "image":
+                self._attach_picture(typed_path(text))
             case "undo":
                 say(self._undo(), dim=True)
             case "retry":
@@ -106,8 +122,12 @@ class ChatSession:
 
     def _ask(self, text: str) -> None:
         """A message that gets no reply is no turn. It waits for /retry, and its files stay unsent."""
-        chat, reply = self._chat, Reply(self._model.ctx)
-        conversation, question = replace(chat.conversation), Question(text, tuple(chat.files))
+        chat = self._chat
+        pictures = tuple(file for file in chat.files if isinstance(file, Picture))
+        question = Question(text, tuple(file for file in chat.files if isinstance(file, str)), pictures)
+        if pictures or chat.conversation.has_pictures:
+            self._current.load_projector()
+        conversation, reply = replace(chat.conversation), Reply(self._model.ctx)
         refused = False
         try:
             answer(self._model, self._settings, conversation, question, reply)
@@ -124,13 +144,15 @@ class ChatSession:
 
     def _retry(self) -> None:
         """The old answer stays unless the new one is whole."""
-        chat, reply = self._chat, Reply(self._model.ctx)
+        chat = self._chat
         if chat.unanswered:
             return self._ask(chat.unanswered)
         if not chat.conversation.turns:
             raise VkinferError("There is no message to retry.")
         *earlier, last = chat.conversation.turns
-        conversation = replace(chat.conversation, turns=earlier)
+        if chat.conversation.has_pictures:
+            self._current.load_projector()
+        conversation, reply = replace(chat.conversation, turns=earlier), Reply(self._model.ctx)
         try:
             answer(self._model, self._settings, conversation, last.question, reply)
         finally:
@@ -143,8 +165,7 @@ class ChatSession:
     def _undo(self) -> str:
         chat, turns = self._chat, self._chat.conversation.turns
         if chat.files:
-            chat.files.pop()
-            return "The last file is forgotten."
+            return f"The last {'picture' if isinstance(chat.files.pop(), Picture) else 'file'} is forgotten."
         if chat.unanswered:
             chat.unanswered = None
             return "The last message, which got no reply, is forgotten."
@@ -182,6 +203,15 @@ class ChatSession:
         self._chat.files.append(attachment(path.name.encode(errors="replace").decode(), text))
         say(f"{path} ({count} tokens) will go with the next message.", dim=True)
 
+    def _attach_picture(self, path: Path) -> None:
+        picture = Picture.read(path)
+        self._current.load_projector()
+        count, ctx = count_tokens(self._model.prompter.require_cutter(), picture), self._model.ctx
+        if count >= ctx:
+            raise PromptTooLong(f"{path} takes {count} tokens, but the context holds {ctx}. Raise --ctx.")
+        self._chat.files.append(picture)
+        say(f"{path} ({count} tokens) will go with the next message.", dim=True)
+
     def _save(self, path: Path) -> None:
         chat = self._chat
 
@@ -191,7 +221,7 @@ class ChatSession:
 
         save_chat(chat.conversation, path, may_replace)
         chat.stored[path.resolve()] = as_json(chat.conversation)
-        unsent = " The unsent /file is not in it." if chat.files else ""
+        unsent = f" The unsent {chat.unsent} is not in it." if chat.files else ""
         say(f"Saved {_turns(chat.conversation)} to {path}.{unsent}", dim=True)
 
     def _load(self, path: Path) -> None:

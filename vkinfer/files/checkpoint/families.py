@@ -24,6 +24,8 @@ class Family:
 
 FAMILIES = {
     "llama": Family("llama", llama.describe_llama),
+    "idefics3": Family("llama", llama.describe_llama),
+    "smolvlm": Family("llama", llama.describe_llama),
     "mistral": Family("llama", llama.describe_mistral),
     "qwen2": Family("qwen2", qwen.describe_qwen2),
     "qwen3": Family("qwen3", qwen.describe_qwen3),

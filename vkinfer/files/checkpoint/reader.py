@@ -25,8 +25,8 @@ _BUFFER = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
 # The constants of Qwen4's n-gram hash are the only tensors that hold integers.
 _INTEGERS = re.compile(r"\.ple_embedding\.(layer_multipliers|ngram_heads_offsets|ngram_heads_vocab_sizes)$")
 # In a model that also takes pictures: the encoder, and the ways of saying that a tensor is the language model's.
-_ENCODER = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
-_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.|^model\.(?=mtp\.)")
+_ENCODER = re.compile(r"(model\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector)\.")
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.|^model\.(?=mtp\.)")
 
 
 @dataclass(frozen=True)
@@ -150,6 +150,18 @@ class Checkpoint:
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
+        """Those of the language model."""
+        if "text_config" not in self.config and not str(self.config.get("model_type")).endswith("_text"):
+            return self._stored
+        return {_WRAPPER.sub("", name): weight for name, weight in self._stored.items() if not _ENCODER.match(name)}
+
+    @property
+    def encoder_weights(self) -> dict[str, Weight]:
+        """Those of the vision tower, if there is one."""
+        return {name: weight for name, weight in self._stored.items() if _ENCODER.match(name)}
+
+    @cached_property
+    def _stored(self) -> dict[str, Weight]:
         """Where there is a single file as well as shards, transformers takes the single file."""
         index = {} if "model.safetensors" in self.files else self.json("model.safetensors.index.json")
         weights: dict[str, Weight] = {}
@@ -161,9 +173,7 @@ class Checkpoint:
             if twice := shard.keys() & weights.keys():
                 raise VkinferError(f"{self.name} has {min(twice)} in two shards. Check that they come from one model.")
             weights |= shard
-        if "text_config" not in self.config and not str(self.config.get("model_type")).endswith("_text"):
-            return weights
-        return {_WRAPPER.sub("", name): weight for name, weight in weights.items() if not _ENCODER.match(name)}
+        return weights
 
 
 def _infinity(constant: str) -> float:

@@ -8,6 +8,7 @@ from vkinfer.measure.check import (
     latents,
     layers,
     multiplications,
+    pictures,
     pooling,
     rotations,
     sequences,
@@ -20,7 +21,19 @@ from vkinfer.measure.check.probes import PROBES
 from vkinfer.measure.speed import ensure_speed
 from vkinfer.progress import Progress, silent
 
-_KINDS = multiplications, feed_forward, sequences, latents, state_spaces, streams, sparse, layers, rotations, pooling
+_KINDS = (
+    multiplications,
+    feed_forward,
+    sequences,
+    latents,
+    state_spaces,
+    streams,
+    sparse,
+    layers,
+    rotations,
+    pooling,
+    pictures,
+)
 CASES = (*PROBES, *(case for kind in _KINDS for case in kind.CASES))
 
 

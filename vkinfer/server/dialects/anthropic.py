@@ -13,12 +13,13 @@ from starlette.responses import Response
 
 from vkinfer.engine import request as neutral
 from vkinfer.engine.events import CallArguments, CallEnd, CallStart, Event, Finish, Reasoning, Text, Usage
+from vkinfer.pictures.picture import Picture
 from vkinfer.server.bodies import Body, Echoed, SamplingBody, Stops, ToolName, Whole, template_settings
 from vkinfer.server.cards import Card
 from vkinfer.server.dialect import Dialect, Events, Exchange, Json, Route, Stream, gathered, json_response, server_sent
 from vkinfer.server.dialects.openai import timings
 from vkinfer.server.errors import ApiError
-from vkinfer.server.transcript import Transcript, pack_reasoning, refuse_media, unpack_reasoning
+from vkinfer.server.transcript import Transcript, lines, pack_reasoning, picture_from, refuse_media, unpack_reasoning
 
 # Claude Code opens its system prompt with "x-anthropic-billing-header: cc_version=...; cch=...;". That is not meant
 # for the model, and since it changes with each request, nothing after it would be found in the prefix cache.
@@ -31,21 +32,30 @@ def _as_blocks(content: Any) -> Any:
 
 _OR_TEXT = BeforeValidator(_as_blocks)
 _BY_TYPE = Field(discriminator="type")
+_Parts = list[str | Picture]
 
 
 class _Text(Echoed):
     type: Literal["text"]
     text: str
 
-    def spelled(self) -> str:
-        return self.text
+    def parts(self) -> _Parts:
+        return [self.text]
+
+
+class _ImageSource(Echoed):
+    type: str
+    data: str = ""
 
 
 class _Image(Echoed):
     type: Literal["image"]
+    source: _ImageSource
 
-    def spelled(self) -> str:
-        refuse_media("an image", "messages")
+    def parts(self) -> _Parts:
+        if self.source.type != "base64":
+            raise ApiError(400, "An image's source must be of the type 'base64'. vkinfer fetches nothing.", "messages")
+        return [picture_from(self.source.data, "messages")]
 
 
 class _Citations(Body):
@@ -65,11 +75,11 @@ class _Document(Echoed):
     context: str = ""
     citations: _Citations | None = None
 
-    def spelled(self) -> str:
+    def parts(self) -> _Parts:
         if self.source.type not in ("text", "content"):
             refuse_media("a document that isn't plain text", "messages")
-        parts = [self.title, self.context, self.source.data, *(block.spelled() for block in self.source.content)]
-        return "\n".join(filter(None, parts))
+        inner = (part for block in self.source.content for part in block.parts())
+        return [part for part in (self.title, self.context, self.source.data, *inner) if part] or [""]
 
 
 class _SearchResult(Echoed):
@@ -79,8 +89,8 @@ class _SearchResult(Echoed):
     content: list[_Text]
     citations: _Citations | None = None
 
-    def spelled(self) -> str:
-        return "\n".join([self.title, self.source, *(block.text for block in self.content)])
+    def parts(self) -> _Parts:
+        return [self.title, self.source, *(block.text for block in self.content)]
 
 
 class _ToolReference(Echoed):
@@ -89,8 +99,8 @@ class _ToolReference(Echoed):
     type: Literal["tool_reference"]
     tool_name: str
 
-    def spelled(self) -> str:
-        return f"The tool {self.tool_name} is available."
+    def parts(self) -> _Parts:
+        return [f"The tool {self.tool_name} is available."]
 
 
 _Readable = _Text | _Image | _Document | _SearchResult | _ToolReference
@@ -102,9 +112,10 @@ class _ToolResult(Echoed):
     content: Annotated[list[Annotated[_Readable, _BY_TYPE]], _OR_TEXT] = Field([])
     is_error: bool = False
 
-    def spelled(self) -> str:
+    def said(self) -> neutral.Content:
         """Templates have no place for `is_error` but the text."""
-        return "Error: " * self.is_error + "\n".join(block.spelled() for block in self.content)
+        content = lines([part for block in self.content for part in block.parts()])
+        return neutral.content_of(["Error: " * self.is_error, *([content] if isinstance(content, str) else content)])
 
 
 class _ToolUse(Echoed):
@@ -268,7 +279,7 @@ class _CountBody(SamplingBody):
         for index, message in enumerate(self.messages):
             if message.clear_at == "next_user_message" and index < last_user:
                 continue
-            texts = []  # they follow the results, since templates want those straight after their calls
+            parts: _Parts = []  # they follow the results, since templates want those straight after their calls
             for block in message.content:
                 match message.role, block:
                     case "assistant", _Thought():
@@ -277,15 +288,15 @@ class _CountBody(SamplingBody):
                     case "assistant", _ToolUse():
                         transcript.call(neutral.Call(block.id, block.name, json.dumps(block.input, ensure_ascii=False)))
                     case "user", _ToolResult():
-                        transcript.result(block.tool_use_id, block.spelled())
+                        transcript.result(block.tool_use_id, block.said())
                     case "system", _ToolChange():
                         pass
                     case _, _Text() | _Image() | _Document() | _SearchResult() | _ToolReference():
-                        texts.append(block.spelled())
+                        parts += block.parts()
                     case role, _:
                         raise ApiError(400, f"A {block.type!r} block can't have the role {role!r}.", "messages")
-            if texts:
-                transcript.say(message.role, "\n".join(texts))
+            if parts:
+                transcript.say(message.role, lines(parts))
             elif not message.content and message.role == "user":
                 raise ApiError(400, f"The user's message at index {index} has no content.", "messages")
         return transcript

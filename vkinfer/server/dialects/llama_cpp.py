@@ -213,7 +213,7 @@ async def _props(exchange: Exchange) -> Response:
         "model_alias": card.name,
         "model_path": card.name,
         "chat_template": card.template,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": card.reads_pictures, "audio": False},
         "build_info": "vkinfer",
         "is_sleeping": card.name not in models.loaded,
     }

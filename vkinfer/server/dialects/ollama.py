@@ -28,6 +28,7 @@ from vkinfer.server.bodies import Alternatives, Body, Echoed, SamplingBody, Stop
 from vkinfer.server.cards import Card, Task
 from vkinfer.server.dialect import Dialect, Events, Exchange, Json, Route, Stream, json_response, whole
 from vkinfer.server.errors import ApiError
+from vkinfer.server.transcript import picture_from
 
 API_VERSION = "0.14.0"
 """Clients compare it with the releases of Ollama that brought the features that they want."""
@@ -65,7 +66,7 @@ class _Message(Echoed):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     thinking: str = ""
-    images: list[Any] = Field(default_factory=list)
+    images: list[str] = Field(default_factory=list)
     tool_calls: list[_Call] = Field(default_factory=list)
     tool_name: str = Field(default="", validation_alias=AliasChoices("tool_name", "name"))
     tool_call_id: str = ""
@@ -123,12 +124,12 @@ class _GenerateBody(_Shared):
     suffix: str = ""
     system: str = ""
     raw: bool = False
+    images: list[str] = Field([])
     context: list[Annotated[int, Field(ge=0, lt=1 << 31)]] = Field([])
 
     UNSUPPORTED: ClassVar[_Unsupported] = {
         **_Shared.UNSUPPORTED,
         **dict.fromkeys(("width", "height", "steps"), (0,)),
-        "images": ([],),
         "template": ("",),
     }
 
@@ -136,7 +137,7 @@ class _GenerateBody(_Shared):
         earlier = _from_context(self.context) if self.context else []
         if self.system:
             earlier = [_Message(role="system", content=self.system), *(m for m in earlier if m.role != "system")]
-        return [*earlier, _Message(role="user", content=self.prompt)]
+        return [*earlier, _Message(role="user", content=self.prompt, images=self.images)]
 
 
 class _ShowBody(Body):
@@ -150,8 +151,7 @@ def _conversation(messages: Sequence[_Message]) -> list[neutral.Message]:
     conversation: list[neutral.Message] = []
     unanswered: dict[str, str] = {}  # the names of the last calls, by their ids
     for position, message in enumerate(messages):
-        if message.images:
-            raise ApiError(400, "vkinfer doesn't support 'images'. Leave them out.", "images", "unsupported_parameter")
+        content = neutral.content_of([*(picture_from(data, "images") for data in message.images), message.content])
         calls, id, name = [], message.tool_call_id, message.tool_name if message.role == "tool" else ""
         for index, call in enumerate(message.tool_calls):
             given = call.function.arguments
@@ -162,7 +162,7 @@ def _conversation(messages: Sequence[_Message]) -> list[neutral.Message]:
             name = unanswered.pop(id, name)
         elif calls:
             unanswered = {call.id: call.name for call in calls[:_MOST_CALLS]}
-        conversation.append(neutral.Message(message.role, message.content, message.thinking, calls, id, name))
+        conversation.append(neutral.Message(message.role, content, message.thinking, calls, id, name))
     return conversation
 
 
@@ -281,12 +281,13 @@ async def _chat(exchange: Exchange) -> Response:
 
 async def _generate(exchange: Exchange) -> Response:
     body = await exchange.body(_GenerateBody)
-    if not (body.prompt or body.suffix):
+    if not (body.prompt or body.suffix or body.images):
         return await _answer(exchange, body, "")
     if not (body.raw or body.suffix) and exchange.models.card(body.model).template:
         messages = body.messages()
-        return await _answer(exchange, body, body.chat(messages), messages)
-    if param := next((name for name in ("system", "context", "think") if getattr(body, name)), None):
+        history = () if body.images else messages  # a picture is too large for a `context`, so the reply has none
+        return await _answer(exchange, body, body.chat(messages), history)
+    if param := next((name for name in ("system", "context", "think", "images") if getattr(body, name)), None):
         cause = "'raw' is set" if body.raw else "there is a 'suffix'" if body.suffix else "this model has none"
         raise ApiError(400, f"{param!r} needs the chat template, but {cause}. Leave it out.", param)
     return await _answer(exchange, body, neutral.Infill(body.prompt, body.suffix) if body.suffix else body.prompt)
@@ -374,6 +375,7 @@ def _capabilities(card: Card) -> list[str]:
     if card.task != Task.GENERATE:
         return ["embedding" if card.task == Task.EMBED else "reranking"]
     able = {"completion": True, "tools": bool(card.template), "thinking": card.reasons, "insert": card.fills_in}
+    able["vision"] = card.reads_pictures
     return [name for name, has in able.items() if has]
 
 

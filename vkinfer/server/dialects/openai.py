@@ -24,11 +24,12 @@ from vkinfer.engine.events import (
     Reply,
     Text,
 )
+from vkinfer.pictures.picture import Picture
 from vkinfer.server.bodies import Alternatives, Body, Echoed, SamplingBody, Stops, ToolName, Whole, template_settings
 from vkinfer.server.cards import Card
 from vkinfer.server.dialect import Dialect, Exchange, Json, Route, Stream, json_response, limit_choices, server_sent
 from vkinfer.server.errors import ApiError
-from vkinfer.server.transcript import refuse_media
+from vkinfer.server.transcript import lines, picture_from, refuse_media
 
 _Limit = Annotated[Whole, Field(ge=-1)]  # -1 is no limit
 _Bias = Annotated[float, Field(ge=-1e6, le=1e6)] | Literal[False]  # false is llama-server's ban
@@ -42,8 +43,8 @@ def _as_pairs(biases: Any) -> Any:
     return [(int(key) if key.isdecimal() and len(key) < 20 else key, bias) for key, bias in biases.items()]
 
 
-def _only_text(part: Any) -> Any:
-    if isinstance(part, dict) and part.get("type") in ("image_url", "input_audio", "file"):
+def _readable(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") in ("input_audio", "input_video", "file"):
         refuse_media(f"a part of the type {part['type']!r}", "messages")
     return part
 
@@ -56,6 +57,20 @@ def _false_as_none(logprobs: Any) -> Any:
 class _Text(Echoed):
     type: Literal["text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+class _Url(Echoed):
+    url: str
+
+
+class _Image(Echoed):
+    """Its `detail` is not read: each model has its own way of scaling a picture."""
+
+    type: Literal["image_url"]
+    image_url: _Url | str
+
+    def picture(self) -> Picture:
+        return picture_from(self.image_url if isinstance(self.image_url, str) else self.image_url.url, "messages")
 
 
 class _CalledFunction(Echoed):
@@ -74,7 +89,7 @@ class _Call(Echoed):
 
 class _Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[_Text, BeforeValidator(_only_text)]] | str = ""
+    content: list[Annotated[_Text | _Image, Field(discriminator="type"), BeforeValidator(_readable)]] | str = ""
     refusal: str = ""
     name: str = ""
     reasoning_content: str = ""
@@ -85,10 +100,11 @@ class _Message(Echoed):
     audio: None = None  # nor must an earlier spoken reply
 
     def neutral(self) -> neutral.Message:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        parts = [_Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        content = lines([part.text if isinstance(part, _Text) else part.picture() for part in parts])
         return neutral.Message(
             "system" if self.role == "developer" else self.role,
-            text or self.refusal,
+            content or self.refusal,
             self.reasoning_content or self.reasoning,
             [call.neutral() for call in self.tool_calls],
             self.tool_call_id,

@@ -16,13 +16,14 @@ from starlette.responses import Response
 
 from vkinfer.engine import request as neutral
 from vkinfer.engine.events import CallArguments, CallEnd, CallStart, Candidate, Event, Finish, Logprobs, Reasoning, Text
+from vkinfer.pictures.picture import Picture
 from vkinfer.server.bodies import Alternatives, Body, Echoed, SamplingBody, ToolName, Whole, template_settings
 from vkinfer.server.dialect import Dialect, Events, Exchange, Json, Route, Stream, gathered, json_response, server_sent
 from vkinfer.server.dialects.openai import error, timings
 from vkinfer.server.errors import ApiError
 from vkinfer.server.models import Models
 from vkinfer.server.response_store import ResponseStore, Stored
-from vkinfer.server.transcript import Transcript, pack_reasoning, refuse_media, unpack_reasoning
+from vkinfer.server.transcript import Transcript, lines, pack_reasoning, picture_from, refuse_media, unpack_reasoning
 
 _MOST_RECALLED_BYTES = 16 << 20  # a short request could refer to one long item a hundred thousand times
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
@@ -151,19 +152,33 @@ class _Text(Echoed):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
+class _Image(Echoed):
+    type: Literal["input_image"]
+    image_url: str = ""
+
+
 class _Media(Echoed):
-    type: Literal["input_image", "input_file", "input_audio", "input_video"]
+    type: Literal["input_file", "input_audio", "input_video"]
 
 
 def _as_parts(content: Any) -> Any:
     return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
 
 
-_Content = Annotated[list[Annotated[_Text | _Media, Field(discriminator="type")]], BeforeValidator(_as_parts)]
+_Content = Annotated[list[Annotated[_Text | _Image | _Media, Field(discriminator="type")]], BeforeValidator(_as_parts)]
 
 
 def _spelled(content: _Content) -> str:
     return "\n".join(part.text if isinstance(part, _Text) else refuse_media(part.type, "input") for part in content)
+
+
+def _said(content: _Content, *opening: str) -> neutral.Content:
+    def read(part: _Text | _Image | _Media) -> str | Picture:
+        if isinstance(part, _Image):
+            return picture_from(part.image_url or refuse_media("an image without 'image_url'", "input"), "input")
+        return _spelled([part])
+
+    return lines([*opening, *map(read, content)])
 
 
 class _Message(Echoed):
@@ -255,9 +270,9 @@ _ITEM: TypeAdapter[_Item] = TypeAdapter(_Item)
 def _transcribe(item: _Item, transcript: Transcript, toolbox: _Toolbox, ignored: list[str]) -> None:
     match item:
         case _Message():
-            transcript.say("system" if item.role == "developer" else item.role, _spelled(item.content))
+            transcript.say("system" if item.role == "developer" else item.role, _said(item.content))
         case _AgentMessage():
-            transcript.say("user", f"From {item.author}:\n{_spelled(item.content)}")
+            transcript.say("user", _said(item.content, f"From {item.author}:"))
         case _Thought():
             text = _spelled(item.content) or unpack_reasoning(item.encrypted_content) or _spelled(item.summary)
             transcript.reason(text)
@@ -266,7 +281,7 @@ def _transcribe(item: _Item, transcript: Transcript, toolbox: _Toolbox, ignored:
             arguments = item.arguments if item.type == "function_call" else _as_text({"input": item.arguments})
             transcript.call(neutral.Call(item.call_id, toolbox.name(item.namespace, item.name), arguments))
         case _Result():
-            transcript.result(item.call_id, _spelled(item.output))
+            transcript.result(item.call_id, _said(item.output))
         case _BuiltInCall():
             transcript.call(neutral.Call(item.call_id, item.type.removesuffix("_call"), _as_text(item.arguments)))
             if item.type == "web_search_call":  # no item has its result

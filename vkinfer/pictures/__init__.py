@@ -1,0 +1,1 @@
+"""Pictures on the host: decoding their files, and cutting them into the views that a vision tower reads."""
