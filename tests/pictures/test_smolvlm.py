@@ -6,13 +6,17 @@ import pytest
 
 from tests.engine.models import ids, load
 from tests.pictures.models import DATA, asking
+from tests.rig import best_device
 from vkinfer.files.download import HubUnreachableError
 from vkinfer.files.hub import resolve
+from vkinfer.gpu.description import Kind
 
 pytestmark = pytest.mark.slow
 
 
 def test_its_answer_about_a_picture_is_that_of_transformers():
+    if best_device().kind == Kind.CPU:
+        pytest.skip("its five views take a CPU over ten minutes")
     expected = json.loads((DATA / "smolvlm-greedy.json").read_text("utf-8"))
     try:
         path = resolve("HuggingFaceTB/SmolVLM-256M-Instruct:f16")

@@ -273,14 +273,15 @@ class Scheduler:
         least = prefix.length + _LEAST_SHARED
         if sequence.salt is None or least >= len(sequence.tokens):
             return False
-        probe, best = sequence.tokens[prefix.length : least], None
+        keys = sequence.keys
+        probe, best = keys[prefix.length : least], None
         for leader in self.running:
             alike = (leader.salt, leader.long_rope) == (sequence.salt, sequence.long_rope)
-            if alike and leader.in_prefill and leader.tokens[prefix.length : least] == probe:
-                shared = min(common_prefix(leader.tokens, sequence.tokens), len(sequence.tokens) - 1)
+            if alike and leader.in_prefill and leader.keys[prefix.length : least] == probe:
+                shared = min(common_prefix(leader.keys, keys), len(keys) - 1)
                 if shared >= least and shared > leader.computed:
                     best, least = (leader, shared), shared
-                    probe = sequence.tokens[prefix.length : least]
+                    probe = keys[prefix.length : least]
         if best:
             self._followers[sequence] = best
             best[0].checkpoints.add(best[1])

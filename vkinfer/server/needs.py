@@ -56,7 +56,8 @@ class Needs:
     def load(self, name: str, share: int, progress: Progress) -> Model:
         promised, budget = self.plans[name], replace(self._budget, device=share - self._overhead)
         settings = replace(self._settings, ctx=promised.ctx, parallel=promised.limits.parallel)
-        settings = replace(settings, mmproj=promised.projector > 0 and (settings.mmproj or True))
+        if promised.projector:
+            settings = replace(settings, mmproj=settings.mmproj or True)
         return loader_for(self._files[name])(self._files[name], settings, self._device.index, progress, budget)
 
     def _measure(self, file: GgufFile, progress: Progress) -> tuple[Plan, Need]:
