@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from vkinfer.files.gguf import GgufFile
     from vkinfer.text.tokenizer import Tokenizer
 
+    Adapter = str | os.PathLike[str] | tuple[str | os.PathLike[str], float]
+
 __all__ = [
     "DeviceLost",
     "IncompleteReply",
@@ -64,6 +66,7 @@ def load(
     draft: str | os.PathLike[str] | None = None,
     chat_template: str | None = None,
     mmproj: str | os.PathLike[str] | bool | None = None,
+    lora: "Adapter | list[Adapter] | None" = None,
     **unknown: "Never",
 ) -> "Model":
     """Load a file, a Hub repository or a catalog name onto the best device, or onto the one with this index or name.
@@ -72,12 +75,13 @@ def load(
     prompts `generate_many` and `chat_many` run at once; left out, it is as many as suit the device. `speculate` and
     `draft`, a smaller model, switch speculative decoding on. `chat_template` is Jinja source to replace the file's.
     `mmproj` is the projector that reads pictures. Left out, it is the model's own if it has one; False loads none.
+    `lora` is the path of a LoRA adapter, or a pair of a path and a scale, or a list of those.
 
     An embedding model has `embed`, and a reranker `rerank`. For those, `ctx` limits the tokens of a text.
     """
     from dataclasses import replace
 
-    from vkinfer.engine.settings import LoadSettings, parse_size
+    from vkinfer.engine.settings import LoadSettings, parse_adapter, parse_size
     from vkinfer.loading import loader_for
 
     if unknown:
@@ -86,7 +90,8 @@ def load(
         raise VkinferError("`chat_template` must be Jinja source or a built-in template's name. Read a file first.")
     size = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
     settings = LoadSettings(ctx, kv_type, size, parallel, speculate, chat_template)  # checked before any download
-    settings = replace(settings, mmproj=mmproj)
+    adapters = lora if isinstance(lora, list) else [] if lora is None else [lora]
+    settings = replace(settings, mmproj=mmproj, adapters=tuple(map(parse_adapter, adapters)))
     file = _open(model)
     return loader_for(file)(file, replace(settings, draft=None if draft is None else _open(draft)), device)
 

@@ -23,6 +23,7 @@ from vkinfer.engine.survey import Survey
 from vkinfer.errors import VkinferError, VkinferWarning
 from vkinfer.files.choice import head_beside
 from vkinfer.files.gguf import GgufFile, is_embedder, read_gguf, require_language_model
+from vkinfer.files.lora import read_adapters
 from vkinfer.gpu.capabilities import configured_capabilities
 from vkinfer.gpu.description import Description
 from vkinfer.gpu.device import Device, find_device
@@ -101,7 +102,8 @@ def _head_for(file: GgufFile) -> GgufFile | None:
 
 def _survey(file: GgufFile, settings: LoadSettings, part_bytes: int = PART_BYTES) -> list[Survey]:
     """Of the model, and of the draft model or prediction head that drafts for it, if there is one."""
-    model, draft = Survey(file, settings.kv_type, part_bytes), settings.draft
+    updates = read_adapters(settings.adapters, file)
+    model, draft = Survey(file, settings.kv_type, part_bytes, updates=updates), settings.draft
     if draft is None:
         return [model]
     is_head = is_head_alone(draft) or (has_head(draft) and draft.path == file.path)
@@ -158,10 +160,10 @@ def _survey_encoder(file: GgufFile, settings: LoadSettings) -> EncoderSurvey:
     if not is_embedder(file):
         require_language_model(file)
         raise VkinferError(f"{file.path} generates text, and it cannot embed texts. Use an embedding model.")
-    if settings.draft:
-        raise VkinferError(f"{file.path} is an embedding model or a reranker, so it takes no draft model.")
-    if settings.mmproj:
-        raise VkinferError(f"{file.path} is an embedding model or a reranker, so it takes no projector.")
+    extras = {"draft model": settings.draft, "projector": settings.mmproj, "adapter": settings.adapters}
+    for name, given in extras.items():
+        if given:
+            raise VkinferError(f"{file.path} is an embedding model or a reranker, so it takes no {name}.")
     return EncoderSurvey(file)
 
 

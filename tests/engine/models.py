@@ -45,15 +45,15 @@ def llama_tensors(original=LLAMA):
     return {tensor.name: np.array(tensor.data) for tensor in GGUFReader(original).tensors}
 
 
-def write_variation(path, tensors=None, metadata=None, original=LLAMA):
-    """The model with these arrays added or replaced, and with other values for these of its keys."""
+def write_variation(path, tensors=None, metadata=None, original=LLAMA, kind=None):
+    """The model with these arrays added or replaced, and other values for these keys. Bytes are blocks of `kind`."""
     fields = GGUFReader(original).fields
     writer = GGUFWriter(path, fields["general.architecture"].contents())
     for key, field in fields.items():
         if not key.startswith(("GGUF.", "general.")):
             writer.add_key_value(key, (metadata or {}).get(key, field.contents()), *field.types)
     for name, values in (llama_tensors(original) | (tensors or {})).items():
-        writer.add_tensor(name, values)
+        writer.add_tensor(name, values, raw_dtype=kind if values.dtype == np.uint8 else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

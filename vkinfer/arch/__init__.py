@@ -1,11 +1,13 @@
 """Builds a file's network: `families` has the architectures, and the other modules the blocks that they share."""
 
+from vkinfer.arch.adapters import Adapters
 from vkinfer.arch.decoder import Decoder
 from vkinfer.arch.families import architectures, head_builder, model_builder
 from vkinfer.arch.source import Source
 from vkinfer.arch.unread import refuse_unread
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import GgufFile
+from vkinfer.files.lora import Updates
 from vkinfer.ops.formats import KvFormat
 from vkinfer.ops.weights import WeightLoader
 
@@ -26,7 +28,7 @@ def build_head(file: GgufFile, loader: WeightLoader, kv_format: KvFormat, model:
     return build(Source(file, loader, kv_format, with_heads=True), model)
 
 
-def build_network(file: GgufFile, loader: WeightLoader, kv_format: KvFormat) -> Decoder:
+def build_network(file: GgufFile, loader: WeightLoader, kv_format: KvFormat, updates: Updates | None = None) -> Decoder:
     """The file's model, with its weights placed by `loader`. A file that holds more maths than that is refused."""
     name = _architecture(file)
     if is_head_alone(file):
@@ -35,8 +37,10 @@ def build_network(file: GgufFile, loader: WeightLoader, kv_format: KvFormat) -> 
     if build is None:
         raise VkinferError(f"The architecture {name!r} is not supported. vkinfer runs: {', '.join(architectures())}.")
     source = Source(file, loader, kv_format)
+    source.adapters = Adapters(updates or {})
     decoder = build(source)
     refuse_unread(file, source)
+    source.adapters.refuse_unread(file.tensors)
     return decoder
 
 

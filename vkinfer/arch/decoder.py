@@ -92,7 +92,8 @@ class Decoder:
         else:
             self.token_embd = source.table("token_embd", *shape, Use.MATRIX)
             bias, scales = source.biases("output", source.vocabulary), table_scale.repeat(source.vocabulary)
-            self.output = replace(self.token_embd, bias=source.unless(0, bias), scales=source.unless(1, scales))
+            tied = source.with_adapters("output", self.token_embd)
+            self.output = replace(tied, bias=source.unless(0, bias), scales=source.unless(1, scales))
         self.output_norm = None if mixer else norm or source.norm("output_norm")
         self.logit_scales = source.repeated(logit_scale, source.vocabulary)
         self.softcap = source.number("final_logit_softcapping", 0)

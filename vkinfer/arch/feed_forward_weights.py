@@ -136,7 +136,8 @@ def _read_latent(source: Source, block: str) -> Latent | None:
 def _read_scorer(source: Source, layer: str, rows: int) -> Linear:
     """Rows of the router. Its `scale` is left alone, since in Gemma 4 that names the weights of a norm."""
     weights = source.tensor(f"{layer}.weight", rows, source.hidden_size)
-    return Linear([weights], source.biases(layer, rows), np.ones(1, np.float32))
+    updates = source.adapters.of(layer, rows, source.hidden_size)
+    return Linear([weights], source.biases(layer, rows), np.ones(1, np.float32), updates)
 
 
 def _input_rows(suffix: str, hidden: int, gated: bool) -> dict[str, int]:

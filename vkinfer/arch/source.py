@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from vkinfer.arch.adapters import Adapters, adapted
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import GgufFile, Tensor
 from vkinfer.files.hadamard import rotation_keys
@@ -47,6 +48,7 @@ class Source:
         self.read_keys = rotation_keys(file.metadata)
         self.read_tensors: set[str] = set()
         """The keys and the tensors that have been read, by their names in the file."""
+        self.adapters = Adapters({})
 
         self.hidden_size = self.size("embedding_length")
         self.context = Context(self.size("context_length", largest=1 << 40))
@@ -141,6 +143,8 @@ class Source:
     def skip_tensors(self, *names: str) -> None:
         """Marks tensors as having no effect on this model."""
         self.read_tensors.update(names)
+        for name in names:
+            self.adapters.skip(name.removesuffix(".weight"))
 
     def require_tensors(self, *names: str) -> None:
         """Refuses a file without these tensors, which a block would do without, but which the family always has."""
@@ -149,6 +153,7 @@ class Source:
 
     def rename(self, layer: str, to: str) -> None:
         """Makes a layer's tensors known by the name that other families use."""
+        self.adapters.rename(layer, to)
         for kind in ("weight", "bias", "scale"):
             if f"{layer}.{kind}" in self:
                 self._tensors[f"{to}.{kind}"] = self._tensors.pop(f"{layer}.{kind}")
@@ -172,10 +177,14 @@ class Source:
         return tensor
 
     def matrix(self, layer: str, rows: int, columns: int) -> Matrix:
-        """A linear layer, with any bias and scale."""
-        matrix = self.loader.stacked(self.tensor(f"{layer}.weight", rows, columns))
+        """A linear layer, with any bias, scale and adapters."""
+        matrix = self.with_adapters(layer, self.loader.stacked(self.tensor(f"{layer}.weight", rows, columns)))
         scales = self.scales(layer, 1).repeat(rows)
         return replace(matrix, bias=self.unless(0, self.biases(layer, rows)), scales=self.unless(1, scales))
+
+    def with_adapters(self, layer: str, matrix: Matrix) -> Matrix:
+        updates = self.adapters.of(layer, matrix.rows, matrix.columns)
+        return adapted(self.loader, matrix, [(slice(None), update) for update in updates])
 
     def table(self, layer: str, rows: int, columns: int, use: Use = Use.LOOKUP) -> Matrix:
         """Reads a table of embeddings. A lookup applies no bias or scale, so none is read."""

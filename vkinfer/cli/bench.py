@@ -14,6 +14,7 @@ from vkinfer.cli.loading import (
     KvType,
     KvTypeOption,
     LoadFlags,
+    LoraOption,
     MaxMemoryOption,
     OptionalModel,
     SpeculateOption,
@@ -40,6 +41,7 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Also show where a step's time goes.")] = False,
     speculate: SpeculateOption = False,
     draft: DraftOption = None,
+    lora: LoraOption = None,
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
     device: DeviceOption = None,
@@ -60,7 +62,7 @@ def bench(
     if ctx and ctx < needed:
         raise VkinferError(f"These tests need a context of {needed} tokens, not {ctx}. Raise --ctx, or leave it out.")
 
-    loading = LoadFlags(ctx or needed, kv_type, device, max_memory, speculate=speculate, draft=draft)
+    loading = LoadFlags(ctx or needed, kv_type, device, max_memory, speculate=speculate, draft=draft, lora=lora)
     with loading.load(model, max(counts)) as loaded:
         results = [_measure(loaded, test, repetitions, profile) for test in tests]
         setting = {

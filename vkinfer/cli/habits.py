@@ -30,7 +30,7 @@ _ADVICE = {
         "Its samplers are the temperature, top-k, top-p, min-p, the three penalties and --logit-bias."
     ),
     "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale": "It takes RoPE's settings from the model's file.",
-    "--lora --lora-scaled": "It loads no adapters, so merge the adapter into the model first.",
+    "--lora-scaled": "--lora PATH:SCALE gives an adapter its scale.",
     "--grammar --grammar-file": "A request to the server, or a record of `run --batch`, can have a `grammar`.",
     "--format": 'In `run`, --json-schema \'{"type": "object"}\' asks for any JSON object.',
     "--hidethinking --reasoning-budget": "--no-think switches reasoning off, and hides any that still comes.",

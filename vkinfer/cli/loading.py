@@ -11,7 +11,7 @@ import typer
 from vkinfer.cli.completion import model_names
 from vkinfer.cli.inputs import argument, is_file, read_text
 from vkinfer.cli.progress import bars
-from vkinfer.engine.settings import LoadSettings, parse_size
+from vkinfer.engine.settings import LoadSettings, parse_adapter, parse_size
 from vkinfer.errors import VkinferError
 from vkinfer.text.built_in_templates import BUILT_IN
 
@@ -84,6 +84,10 @@ DraftOption = Annotated[
 ProjectorOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The projector that reads pictures.  [default: the model's own]")
 ]
+LoraOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH[:SCALE]", help="A LoRA adapter: a GGUF file or a PEFT folder. It may be repeated."),
+]
 TemplateOption = Annotated[
     str | None,
     typer.Option(
@@ -105,6 +109,7 @@ class LoadFlags:
     draft: DraftOption = None
     mmproj: ProjectorOption = None
     no_mmproj: Annotated[bool, typer.Option("--no-mmproj", help="Load no projector, and so read no pictures.")] = False
+    lora: LoraOption = None
 
     def settings(self, parallel: int | None = LoadSettings.parallel, pictures: bool | None = None) -> LoadSettings:
         """All but the draft model, which may take a download. `pictures` says whether any will come, if known."""
@@ -112,6 +117,7 @@ class LoadFlags:
             raise VkinferError("--no-mmproj can't go with --mmproj or --image. Remove one.")
         template = None if self.chat_template is None else _read_template(self.chat_template)
         settings = LoadSettings(self.ctx, self.kv_type.value, self.max_memory, parallel, self.speculate, template)
+        settings = replace(settings, adapters=tuple(map(parse_adapter, self.lora or ())))
         return replace(settings, mmproj=False if self.no_mmproj else self.mmproj or pictures)
 
     def with_draft(self, settings: LoadSettings) -> LoadSettings:

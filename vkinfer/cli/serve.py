@@ -72,6 +72,8 @@ def serve(
     named = _named(model if model else [None], alias or [])
     if loading.draft is not None and len(named) > 1:
         raise VkinferError("--draft is for a server with one model. With several, use --speculate.")
+    if loading.lora and len(named) > 1:
+        raise VkinferError("--lora is for a server with one model, the one that the adapter was trained on.")
     settings = loading.settings(parallel)
     with bind(address, port) as listener:  # first, so that a port in use doesn't cost a model's loading
         files = {name: open_file(given) for name, given in named.items()}

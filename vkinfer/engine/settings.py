@@ -1,9 +1,11 @@
 """The choices that a user makes when a model is loaded."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vkinfer.errors import VkinferError
@@ -28,6 +30,8 @@ class LoadSettings:
     """A small model that drafts tokens. It implies `speculate`."""
     mmproj: str | os.PathLike[str] | bool | None = False
     """The projector that reads pictures: a file, or True for the model's own. None takes that only if there is one."""
+    adapters: tuple[tuple[Path, float], ...] = ()
+    """LoRA adapters, each with its scale."""
 
     def __post_init__(self) -> None:
         for value, kind, rule in (
@@ -52,3 +56,17 @@ def parse_size(text: str) -> int:
     if not match:
         raise VkinferError(f"{text!r} is not a size such as 6G or 500MiB.")
     return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+
+
+def parse_adapter(given: object) -> tuple[Path, float]:
+    """A LoRA adapter's path and its scale, from a path, from `PATH:SCALE` or from a pair of the two."""
+    path, scale = given if isinstance(given, tuple) and len(given) == 2 else (given, 1)
+    if not isinstance(path, str | os.PathLike) or not isinstance(scale, Real) or not math.isfinite(scale):
+        raise VkinferError(f"A LoRA adapter is a path, or a pair of a path and a number, not {given!r}.")
+    name = os.fspath(path)
+    scaled = re.fullmatch(r"(.+):([-+]?(?:\d{1,9}\.?\d*|\.\d+))", name, re.ASCII)
+    if scaled and not os.path.lexists(name):
+        name, scale = scaled[1], float(scaled[2])
+    if not os.path.lexists(name):
+        raise VkinferError(f"There is no LoRA adapter at {name!r}. Give a GGUF file or a PEFT folder, as PATH[:SCALE].")
+    return Path(name), float(scale)

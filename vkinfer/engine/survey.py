@@ -7,6 +7,7 @@ from vkinfer.arch import build_head, build_network
 from vkinfer.arch.decoder import Decoder
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import GgufFile, Metadata, require_language_model
+from vkinfer.files.lora import Updates
 from vkinfer.gpu.memory import Block, Buffer, padded_size
 from vkinfer.ops.arithmetic import divide_up, round_up
 from vkinfer.ops.batch import PAGE
@@ -38,16 +39,23 @@ class Survey:
 
     `part_bytes` is the size of the largest buffer that the device can allocate.
 
-    With `head_of`, it is of the file's prediction head, which drafts for that model.
+    With `head_of`, it is of the file's prediction head, which drafts for that model. `updates` are those of its
+    LoRA adapters.
     """
 
     def __init__(
-        self, file: GgufFile, kv_type: str, part_bytes: int = PART_BYTES, head_of: "Survey | None" = None
+        self,
+        file: GgufFile,
+        kv_type: str,
+        part_bytes: int = PART_BYTES,
+        head_of: "Survey | None" = None,
+        updates: Updates | None = None,
     ) -> None:
         require_language_model(file)
         if kv_type not in KV_FORMATS:
             raise VkinferError(f"The KV cache type must be one of {', '.join(KV_FORMATS)}, not {kv_type!r}.")
         self.file, self.kv_type, self.part_bytes = file, kv_type, part_bytes
+        self._updates = updates or {}
         self.buffers: list[tuple[int, Use]] = []
         self.is_head, self._has_head = head_of is not None, False
         network = self.build(WeightLoader(self._note, part_bytes), head_of._network if head_of else None)
@@ -55,7 +63,7 @@ class Survey:
         if head_of:
             head_of._has_head = True
             head_of._network.layout.keep_hidden_states(head_of._network.residual_width)
-        self.layout, self.context, self._vocabulary = network.layout, network.context, network.vocabulary
+        self.layout, self.context = network.layout, network.context
 
         name = file.metadata.string("general.architecture")
         used, experts = (_most(file.metadata, f"{name}.expert{key}_count") for key in ("_used", ""))
@@ -64,13 +72,15 @@ class Survey:
         shapes = {tensor.shape for tensor in tensors if len(tensor.shape) > 1}
         self._floats = sum(sum(shape[-2:]) * (2 * used if len(shape) > 2 else 1) for shape in shapes)
         self._floats += network.residual_width if network.streams > 1 else 0  # no matrix's input or result
+        self._floats *= 2 if updates else 1  # an adapted matrix's results are stored before they are used
+        self._logit_bytes = network.vocabulary * (16 if network.output.adapter else 12)
 
     def build(self, loader: WeightLoader, model: Decoder | None = None) -> Decoder:
         """Builds the network with this loader. A prediction head shares weights with its `model`."""
         if self.is_head:
             assert model is not None
             return build_head(self.file, loader, KV_FORMATS[self.kv_type], model)
-        network = build_network(self.file, loader, KV_FORMATS[self.kv_type])
+        network = build_network(self.file, loader, KV_FORMATS[self.kv_type], self._updates)
         if self._has_head:
             network.keeps_hidden_states = True
             network.layout.keep_hidden_states(network.residual_width)
@@ -81,7 +91,7 @@ class Survey:
 
     def scratch(self, rows: int, outputs: int) -> int:
         """A bound on a step's activations: every kind of layer's inputs and results, and half as much for staging."""
-        return (8 << 20) + 6 * self._floats * max(rows, outputs) + (12 * self._vocabulary + (32 << 10)) * outputs
+        return (8 << 20) + 6 * self._floats * max(rows, outputs) + (self._logit_bytes + (32 << 10)) * outputs
 
     def context_scratch(self, rows: int, ctx: int) -> int:
         """What a step needs beyond that for each position of the context, as sparse attention does for its scores."""

@@ -155,7 +155,7 @@ def require_language_model(file: GgufFile) -> None:
     if architecture == "clip" or kind == "mmproj":
         problem = "is a vision or audio projector (clip), not a language model. Use the model that it came with."
     elif kind == "adapter":
-        problem = "is a LoRA adapter, not a whole model. Merge it into its base model and use the result."
+        problem = "is a LoRA adapter, not a whole model. Run its base model, and give this file with --lora."
     elif is_embedder(file):
         problem = "is an embedding model or a reranker, which cannot generate text. Use `vkinfer embed` or `serve`."
     elif not file.tensors:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import groupby
 
-from vkinfer.ops.epilogues import Epilogue
+from vkinfer.ops.epilogues import Epilogue, plus, store
 from vkinfer.ops.few_rows import few_rows, has_few_results
 from vkinfer.ops.matmul import matmul
 from vkinfer.ops.matvec import Selection, matvec
@@ -25,6 +25,11 @@ def linear(
         normalized = step.rows("normalized", x.count, x.columns)
         normalize(step, x, norm, normalized, segments=segments, tiled=segments == 1)
         x, norm, segment = normalized, None, 0
+    if adapter := matrix.adapter:  # the first two run side by side, so an adapter costs one more barrier
+        narrow, plain = step.rows("low rank", x.count, adapter.down.rows), step.rows("unadapted", x.count, matrix.rows)
+        linear(step, f"{name} LoRA down", x, adapter.down, store(narrow), norm, segments)
+        linear(step, name, x, replace(matrix, adapter=None), store(plain), norm, segments)
+        return linear(step, f"{name} LoRA up", narrow, adapter.up, plus(plain, epilogue))
     epilogue = epilogue.after("Biased", matrix.bias).after("Scaled", matrix.scales)
     for rotation, parts in groupby(matrix.parts, key=lambda part: part.rotation):
         input = Input(name, *rotated(step, x, norm, rotation), segment=segment)

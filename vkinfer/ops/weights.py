@@ -64,13 +64,22 @@ class Part:
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """LoRA's addition to a linear layer: `up(down(x))`."""
+
+    down: "Matrix"
+    up: "Matrix"
+
+
+@dataclass(frozen=True)
 class Matrix:
-    """A linear layer gives `scales * (x @ weights) + bias`."""
+    """A linear layer gives `scales * (x @ weights) + bias`, plus what its adapter gives."""
 
     parts: tuple[Part, ...]
     columns: int
     bias: Vector | None = None
     scales: Vector | None = None
+    adapter: LowRank | None = None
 
     @property
     def rows(self) -> int:

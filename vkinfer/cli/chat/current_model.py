@@ -63,7 +63,7 @@ class CurrentModel:
         return model
 
     def _settings_for(self, file: GgufFile) -> LoadSettings:
-        """`--chat-template` and `--draft` were chosen for the first model, and would spoil another's replies."""
+        """`--chat-template`, `--draft` and `--lora` were chosen for the first model, and would spoil another."""
         if file.path.resolve() == self._first_path.resolve():
             return self._settings
-        return replace(self._settings, chat_template=None, draft=None, mmproj=False)
+        return replace(self._settings, chat_template=None, draft=None, mmproj=False, adapters=())

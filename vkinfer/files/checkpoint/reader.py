@@ -169,7 +169,7 @@ class Checkpoint:
             if self.list_unfetched and file in self.files and not (self.folder / file).is_file():
                 shard = self.list_unfetched(file)
             else:
-                shard = _list_weights(self.require(file))
+                shard = list_weights(self.require(file))
             if twice := shard.keys() & weights.keys():
                 raise VkinferError(f"{self.name} has {min(twice)} in two shards. Check that they come from one model.")
             weights |= shard
@@ -183,7 +183,7 @@ def _infinity(constant: str) -> float:
     return float(constant)
 
 
-def _list_weights(path: Path) -> dict[str, Weight]:
+def list_weights(path: Path) -> dict[str, Weight]:
     """The library checks the file, but cannot hand bfloat16 to NumPy, so the tensors are read from their offsets."""
     try:
         with safe_open(path, "numpy") as checked, path.open("rb") as file:
