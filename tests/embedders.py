@@ -1,4 +1,4 @@
-"""Tiny embedders and rerankers, with what transformers makes of them. `data/make_embedders.py` wrote them."""
+"""Tiny embedders and rerankers, with what transformers makes of them. `data/embedders/make_embedders.py` wrote them."""
 
 import json
 import zipfile
@@ -18,7 +18,7 @@ class Tiny:
     """One checkpoint, unpacked into a folder."""
 
     def __init__(self, name, root):
-        with zipfile.ZipFile(Path(__file__).parent / "data" / "embedders.zip") as archive:
+        with zipfile.ZipFile(Path(__file__).parent / "data" / "embedders" / "embedders.zip") as archive:
             archive.extractall(root, [file for file in archive.namelist() if file.startswith(f"{name}/")])
         self.folder = root / name
         self.expected = dict(np.load(self.folder / "expected.npz"))

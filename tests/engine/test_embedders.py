@@ -245,7 +245,7 @@ def test_short_memory_makes_steps_smaller_and_then_texts_shorter(tmp_path):
     "name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
 )
 def test_real_models_agree_with_transformers(name):
-    expected = np.load(Path(__file__).parents[1] / "data" / "real-embeddings.npz")
+    expected = np.load(Path(__file__).parents[1] / "data" / "embedders" / "real-embeddings.npz")
     try:
         vkinfer.load_tokenizer(name)
     except VkinferError as error:

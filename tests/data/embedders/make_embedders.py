@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-PROSE = (Path(__file__).parents[1] / "engine" / "prose.txt").read_text()
+PROSE = (Path(__file__).parents[2] / "engine" / "prose.txt").read_text()
 CORPUS = [*PROSE.splitlines(), "Crème brûlée, naïve café! 北京 yes no"]
 QUERY = "What is Crème brûlée?"
 TEXTS = [PROSE[:330], "", "A", "Crème  brûlée, NAÏVE cafe\u0301 ", "北京 😀 ﬁne", PROSE[400:470], PROSE[500:620]]
