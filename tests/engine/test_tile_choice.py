@@ -59,7 +59,7 @@ def test_another_kernel_can_win_and_then_serves_prompts_of_every_size(monkeypatc
     if not ON_GPU:
         monkeypatch.setattr(Workspace, "fragments", {"LEFT_ORDER": 0})
     with load() as model:
-        families = FamilyChoice(64, 64, (FORMATS["F16"],)).candidates(model.engine.runner.workspace)
+        families = FamilyChoice(128, 128, (FORMATS["F16"],)).candidates(model.engine.runner.workspace)
         if families == [Family.PORTABLE]:
             pytest.skip("the device has one kernel for prompts")
         assert PortableTile not in map(type, tiles(model, Matmul, 32))

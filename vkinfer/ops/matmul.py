@@ -36,6 +36,10 @@ class FamilyChoice:
     """The matrix's formats. This field is last, so that the saved text is never that of a `Matvec`."""
 
     def default(self, workspace: Workspace) -> Family:
+        """The matrix hardware takes 128 columns at a time. For short rows of floats, such as a LoRA's, most of its work
+        would be on padding, so they keep their f32."""
+        if self.columns <= 64 and not any(format.quantized for format in self.formats):
+            return Family.PORTABLE
         return self.candidates(workspace)[0]
 
     def candidates(self, workspace: Workspace) -> list[Family]:
