@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
+from vkinfer.arch.adapters import Adapters
 from vkinfer.arch.source import MOST_LAYERS, Context, Source, not_implemented, require, setting
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import GgufFile, Tensor
@@ -33,7 +34,7 @@ class TowerSource(Source):
         self.architecture, self.context = "clip.vision", Context(1 << 16)
         self._file, self._metadata, self._model = file, file.metadata, model
         self._tensors = {_decoders_name(name): tensor for name, tensor in file.tensors.items()}
-        self.read_keys, self.read_tensors = set(), set()
+        self.read_keys, self.read_tensors, self.adapters = set(), set(), Adapters({})
         self.skip_keys(*_HARMLESS_KEYS)  # the tensors show the sizes as well
 
         self.model_architecture = model.metadata.string("general.architecture")

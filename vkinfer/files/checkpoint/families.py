@@ -24,8 +24,6 @@ class Family:
 
 FAMILIES = {
     "llama": Family("llama", llama.describe_llama),
-    "idefics3": Family("llama", llama.describe_llama),
-    "smolvlm": Family("llama", llama.describe_llama),
     "mistral": Family("llama", llama.describe_mistral),
     "qwen2": Family("qwen2", qwen.describe_qwen2),
     "qwen3": Family("qwen3", qwen.describe_qwen3),
@@ -40,6 +38,8 @@ FAMILIES = {
     "qwen4_exp": Family("qwen4exp", qwen4.describe),
     "mistral3": Family("mistral3", llama.describe_mistral3),
     "ministral3": Family("mistral3", llama.describe_mistral3),
+    "idefics3": Family("llama", llama.describe_llama),
+    "smolvlm": Family("llama", llama.describe_llama),
     "smollm3": Family("smollm3", llama.describe_smollm3),
     "gemma2": Family("gemma2", gemma.describe_gemma2),
     "granite": Family("granite", granite.describe_granite3),
