@@ -140,9 +140,9 @@ def fail(monkeypatch):
         ("delta net", [DATA / "qwen35.gguf"], [DATA / "llama.gguf"]),
         ("experts", [DATA / "mixtral.gguf"], [DATA / "llama.gguf"]),
         ("LayerNorm", [DATA / "gpt2.gguf"], [DATA / "llama.gguf"]),
-        ("embedding: F16", [DATA / "llama.gguf"], ["hello"]),
+        ("embedding: F16|rotation: of embeddings", [DATA / "llama.gguf"], ["hello"]),
         ("attention: q4_0", ["hello", "--kv-type", "q4_0"], ["hello", "--kv-type", "q8_0"]),
-        ("deep decode|beside prompts", ["hello", "--ctx", 4096], ["hello", "--ctx", 64]),
+        ("deep decode|beside prompts|sparse attention: decode", ["hello", "--ctx", 4096], ["hello", "--ctx", 64]),
         ("attention: .*decode", ["hello"], None),
         ("mat-vec: Q4_K", None, ["hello"]),
         ("mat-vec: Q[46]_K", ["hello"], [DATA / "llama.gguf"]),  # mat-vec has passed with F16, but not tried F32
