@@ -21,7 +21,6 @@ extern static const uint ROW_WARPS;
 extern static const uint SCALES;
 /// A buffer is filled in this many turns, so that fewer registers hold what is on its way.
 extern static const uint TURNS;
-extern static const uint X;
 
 [vk::push_constant] Matmul<Tiling, Epilogue> arguments;
 
@@ -104,18 +103,7 @@ struct RoundedGroup
             {
                 let quad = i * QUADS / SCALES + j;
                 let pairs = weights.timesSlope(quad, whole.x) + whole.y * 0x10001;
-                if ((X & 1) != 0)
-                    quads[quad] = weights.codes(quad & 6);
-                else if ((X & 2) != 0)
-                {
-                    let a = pairs.x;
-                    let b = pairs.y;
-                    let low = spirv_asm { result:$$vector<uint8_t, 4> = OpBitcast $a; };
-                    let high = spirv_asm { result:$$vector<uint8_t, 4> = OpBitcast $b; };
-                    quads[quad] = spirv_asm { %picked:$$vector<uint8_t, 4> = OpVectorShuffle $low $high 1 5 3 7; result:$$uint = OpBitcast %picked; };
-                }
-                else
-                    quads[quad] = pairs.x >> 8 & 0x00ff00ff | pairs.y & 0xff00ff00;
+                quads[quad] = pairs.x >> 8 & 0x00ff00ff | pairs.y & 0xff00ff00;
             }
         }
     }
@@ -173,32 +161,26 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         }
         [ForceUnroll]
         for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
-            if ((X & 4) == 0)
-                next[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, 4 * (block + 1) + lane % 4);
+            next[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, 4 * (block + 1) + lane % 4);
 
         let buffer = block % 2;
-        if ((X & 8) == 0)
-        {
-            GroupMemoryBarrierWithGroupSync();
-            tokenScales[((1 - buffer) * TOKENS + myToken) / 4][myToken % 4] = tokenScale;
-            tokenScale = myScales[min(block + 2, BLOCKS - 1) * 16];
-        }
+        GroupMemoryBarrierWithGroupSync();
+        tokenScales[((1 - buffer) * TOKENS + myToken) / 4][myToken % 4] = tokenScale;
+        tokenScale = myScales[min(block + 2, BLOCKS - 1) * 16];
 
         [ForceUnroll]
         for (uint t = 0; t < TOKEN_FRAGMENTS; t++)
         {
-            if (t % (TOKEN_FRAGMENTS / TURNS) == 0 && (X & 8) == 0)
+            if (t % (TOKEN_FRAGMENTS / TURNS) == 0)
             {
                 let turn = t / (TOKEN_FRAGMENTS / TURNS);
                 share.store(1 - buffer, turn, thread);
                 share = Share(mine, block + 1 + (turn + 1) / TURNS, (turn + 1) % TURNS);
             }
-            if ((X & 16) != 0 && (firstFragment + myFragment + t) * 16 >= count)
-                continue;
             IntegerSums products[ROW_FRAGMENTS];
             [ForceUnroll]
             for (uint r = 0; r < ROW_FRAGMENTS; r++)
-                products[r] = IntegerSums((X & 32) != 0 ? 0 : asint(WHOLE));
+                products[r] = IntegerSums(asint(WHOLE));
             [ForceUnroll]
             for (uint half = 0; half < 2; half++)
             {
@@ -215,7 +197,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
             {
                 let line = products[r / 2].line(r % 2);
-                let values = (X & 32) != 0 ? float4(line) * rowScales[r] : fma(asfloat(line), rowScales[r], -WHOLE * rowScales[r]);
+                let values = fma(asfloat(line), rowScales[r], -WHOLE * rowScales[r]);
                 sums[t][r] = fma(values, scales, sums[t][r]);
             }
         }

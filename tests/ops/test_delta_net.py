@@ -78,6 +78,7 @@ PROMPT, HALVES = StepShape(32, prompts=1), 1.5e-3
 )
 def test_batches_and_single_tokens_continue_each_other(shape, options, tolerance):
     with open_rig(**options) as rig:
+        rig.force(Reading.CHUNKS if rig.workspace.fragments else Reading.TOKENS)
         layer = Layer(rig, shape)
         for step_shape, decodes, spans in [
             (PROMPT, 0, [(0, 0, 2)]),
@@ -95,6 +96,7 @@ def test_batches_and_single_tokens_continue_each_other(shape, options, tolerance
 
 def test_chunks_give_the_same_bits_wherever_steps_end_and_can_be_continued_by_tokens():
     with open_rig(needs="fragments") as rig:
+        rig.force(Reading.CHUNKS)
         layer = Layer(rig, DeltaShape(2, 4, 32, 64, 4))
         whole = layer.run(StepShape(128, prompts=1), 0, [(0, 0, 60)], HALVES)
         cut = [layer.run(PROMPT, 0, [(0, *span)], HALVES) for span in pairwise((0, 1, 3, 15, 17, 32, 33, 60))]

@@ -91,7 +91,8 @@ class DeltaPrompts:
     shape: DeltaShape
 
     def default(self, workspace: Workspace) -> Reading:
-        return self.candidates(workspace)[0]
+        """The chunked kernels have been neither checked nor timed on a GPU, so only tuning chooses them."""
+        return Reading.TOKENS
 
     def candidates(self, workspace: Workspace) -> list[Reading]:
         return [Reading.CHUNKS] * (self.shape.can_be_chunked and workspace.fragments is not None) + [Reading.TOKENS]

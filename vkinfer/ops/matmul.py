@@ -36,16 +36,22 @@ class FamilyChoice:
     """The matrix's formats. This field is last, so that the saved text is never that of a `Matvec`."""
 
     def default(self, workspace: Workspace) -> Family:
-        """The matrix hardware takes 128 columns at a time. For short rows of floats, such as a LoRA's, most of its work
-        would be on padding, so they keep their f32."""
+        """The best kernel that has been timed on a GPU. `matmul_int8` hasn't, so only tuning chooses it.
+
+        The matrix hardware takes 128 columns at a time. For short rows of floats, such as a LoRA's, most of its work
+        would be on padding, so they keep their f32.
+        """
         if self.columns <= 64 and not any(format.quantized for format in self.formats):
             return Family.PORTABLE
-        return self.candidates(workspace)[0]
+        return self._usual(workspace)[0]
 
     def candidates(self, workspace: Workspace) -> list[Family]:
+        return self._usual(workspace) + [Family.INT8] * (self._is_coarse and workspace.byte_fragments)
+
+    @staticmethod
+    def _usual(workspace: Workspace) -> list[Family]:
         has_matrices = CoopmatTile(64, 32, 2).fits(workspace.capabilities)
-        others = [Family.REGISTERS] * bool(workspace.fragments) + [Family.COOPMAT] * has_matrices + [Family.PORTABLE]
-        return [Family.INT8] * (self._is_coarse and workspace.byte_fragments) + others
+        return [Family.REGISTERS] * bool(workspace.fragments) + [Family.COOPMAT] * has_matrices + [Family.PORTABLE]
 
     @property
     def _is_coarse(self) -> bool:

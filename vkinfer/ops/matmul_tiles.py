@@ -93,7 +93,6 @@ class Int8Tile:
     row_warps: int
     token_warps: int = 1
     turns: int = 1
-    x: int = 0
 
     @property
     def rows(self) -> int:
@@ -111,7 +110,6 @@ class Int8Tile:
             "ROW_WARPS": self.row_warps,
             "SCALES": max(format.scales for format in problem.formats),
             "TURNS": self.turns,
-            "X": self.x,
         }
         return Launch("matmul_int8", self.rows, problem.columns, input.stage_bytes(step, self.tokens), constants)
 

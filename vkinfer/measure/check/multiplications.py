@@ -10,7 +10,9 @@ from vkinfer.measure.check.tensors import random_weights, subnormal_weights, who
 from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
 from vkinfer.ops.experts import into_experts, out_of_experts
+from vkinfer.ops.formats import FORMATS
 from vkinfer.ops.linear import linear
+from vkinfer.ops.matmul import Family, FamilyChoice
 from vkinfer.ops.norm import Norm
 from vkinfer.ops.routing import route
 
@@ -26,6 +28,14 @@ def _linear(format: str, rows: int, columns: int, count: int, harness: Harness, 
     step, y, norm = harness.step(count, used, decodes), harness.rows(residual, count), Norm(harness.put(gains), EPSILON)
     linear(step, "linear", harness.rows(x, count), harness.loader.stacked(tensor), epilogues.accumulate(y), norm)
     return Expectation(step.stages, reader(y, used), residual + rms_norm(x) * gains @ weights.T)
+
+
+def _on_int8_matrices(harness: Harness) -> Expectation | None:
+    if not harness.workspace.byte_fragments:
+        return None
+    rows, columns = 154, 512  # of no other case, since they share their tiles
+    harness.workspace.tiles[FamilyChoice(rows, columns, (FORMATS["Q4_K"],))] = Family.INT8
+    return _linear("Q4_K", rows, columns, 512, harness)
 
 
 def _subnormal_scales(count: int, harness: Harness) -> Expectation:
@@ -68,7 +78,7 @@ CASES = (
     Case("matmul", "F16, 32 tokens", partial(_linear, "F16", *_SMALL, 32)),
     Case("matmul", "BF16, 32 tokens", partial(_linear, "BF16", *_SMALL, 32)),
     Case("matmul", "Q4_K, 32 tokens", partial(_linear, "Q4_K", *_SMALL, 32)),
-    Case("matmul", "Q4_K, 512 tokens", partial(_linear, "Q4_K", *_SMALL, 512)),
+    Case("matmul", "Q4_K, int8 matrices", _on_int8_matrices),
     Case("matmul", "Q8_0, 512 tokens", partial(_linear, "Q8_0", *_SMALL, 512)),
     Case("matmul", "Q8_0, long rows, 512 tokens", partial(_linear, "Q8_0", *_LARGE, 512)),
     Case("few rows", "Q4_K, 8 sequences", partial(_linear, "Q4_K", *_LARGE, 8, decodes=True)),
