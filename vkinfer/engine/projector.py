@@ -5,9 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from vkinfer.arch.vision import build_tower
-from vkinfer.arch.vision.tower import Tower
 from vkinfer.engine.picture_prompts import NO_PROJECTOR
 from vkinfer.engine.plan import Appetite, Budget, Plan
 from vkinfer.engine.settings import LoadSettings
@@ -23,6 +22,9 @@ from vkinfer.ops.batch import PAGE
 from vkinfer.ops.formats import GROUP
 from vkinfer.ops.weights import Use, WeightLoader
 from vkinfer.progress import Progress
+
+if TYPE_CHECKING:
+    from vkinfer.arch.vision.tower import Tower
 
 _TOKENS = (4096, 2048, 1024)  # the most that a view may have; attention's time grows with their square
 _SHARE = 16  # a tower's work takes at most this part of a GPU's memory, unless the fewest tokens need more
@@ -76,9 +78,9 @@ class Projector:
             )
         return replace(plan, limits=replace(plan.limits, whole_pictures=self.whole_pictures), projector=self.bytes)
 
-    def build(self, loader: WeightLoader, ctx: int) -> Tower:
+    def build(self, loader: WeightLoader, ctx: int) -> "Tower":
         """A view that can shrink leaves a quarter of the context to the text."""
-        return build_tower(self.file, self.model, loader, min(self.most_tokens, ctx - ctx // 4))
+        return _build_tower(self.file, self.model, loader, min(self.most_tokens, ctx - ctx // 4))
 
     @property
     def _rows(self) -> int:
@@ -92,7 +94,7 @@ class Projector:
             sizes.append(padded_size(size))
             return nowhere(size)
 
-        tower = build_tower(file, model, WeightLoader(note), most_tokens)
+        tower = _build_tower(file, model, WeightLoader(note), most_tokens)
         source, pixels = tower.source, 3 * tower.patches.side**2
         hidden = max((max(each.shape) for name, each in file.tensors.items() if ".0.ffn_up." in name), default=0)
         # For each patch: the residual and the rows like it, the MLP's and the pixels', each with its staged copy.
@@ -154,3 +156,9 @@ def _candidates(model: GgufFile, progress: Progress | None) -> list[Callable[[],
     if (on_disk := projectors_on_disk(model.path)) or not progress:
         return [partial(Path, path) for path in on_disk]
     return [partial(download_projector, model.path, model.metadata.string("general.architecture"), progress)]
+
+
+def _build_tower(file: GgufFile, model: GgufFile, loader: WeightLoader, most_tokens: int) -> "Tower":
+    from vkinfer.arch.vision import build_tower  # most loads have no projector, and needn't wait for the towers
+
+    return build_tower(file, model, loader, most_tokens)

@@ -3,13 +3,22 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vkinfer.errors import VkinferError
 from vkinfer.files.gguf import GgufFile, read_gguf
-from vkinfer.files.peft import Factors, read_peft
+
+
+class Factors(NamedTuple):
+    """An adapter's two matrices for one layer, with GGUF's name for that layer and the adapter's own."""
+
+    layer: str
+    name: str
+    down: NDArray[np.float32]
+    up: NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +48,8 @@ def read_adapters(adapters: Iterable[tuple[Path, float]], model: GgufFile) -> Up
     """Reads adapters, each a GGUF file or a PEFT folder, and multiplies each by its scale."""
     updates: Updates = {}
     for path, scale in adapters:
+        from vkinfer.files.peft import read_peft  # most loads have no adapter, and needn't wait for safetensors
+
         folder = path.parent if path.name in ("adapter_model.safetensors", "adapter_config.json") else path
         found = list(read_peft(folder, model.metadata) if folder.is_dir() else _read_gguf(path, model))
         if not found:

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from vkinfer.errors import VkinferError
 from vkinfer.files.checkpoint.reader import Checkpoint, Floats, Json, list_weights
+from vkinfer.files.lora import Factors
 from vkinfer.files.metadata import Metadata
 
 _PAIR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
@@ -46,15 +46,6 @@ _ALTERNATING_HEADS = re.compile(r"qwen35.*|qwen4exp")
 
 _OTHER_METHODS = "use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication", "arrow_config"
 _CHANGING_THE_BASE = "pissa", "olora", "corda", "loftq", "lora_ga"
-
-
-class Factors(NamedTuple):
-    """An adapter's two matrices for one layer, with GGUF's name for that layer and the adapter's own."""
-
-    layer: str
-    name: str
-    down: Floats
-    up: Floats
 
 
 def read_peft(folder: Path, model: Metadata) -> Iterator[Factors]:
