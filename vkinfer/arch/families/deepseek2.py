@@ -7,7 +7,7 @@ prediction head: https://arxiv.org/abs/2412.19437.
 from vkinfer.arch.decoder import Decoder, Residual
 from vkinfer.arch.feed_forward import feed_forward
 from vkinfer.arch.latent_attention import LatentAttention, read_latent_shape
-from vkinfer.arch.prediction_head import PredictionHead
+from vkinfer.arch.prediction_head import PredictionHead, head_block
 from vkinfer.arch.rope import read_rope, yarn_magnitude
 from vkinfer.arch.source import Source, require
 from vkinfer.ops.routing import Gating
@@ -19,7 +19,7 @@ def build(source: Source) -> Decoder:
 
 def build_head(source: Source, model: Decoder) -> Decoder:
     """Builds the prediction head, whose one layer is like the model's."""
-    block = source.blocks[-source.count("nextn_predict_layers")]
+    block = head_block(source)
     return PredictionHead(source, block, _layers(source, [block])[0], model)
 
 

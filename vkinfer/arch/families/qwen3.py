@@ -3,7 +3,7 @@
 from vkinfer.arch.attention import read_heads
 from vkinfer.arch.decoder import Decoder, Residual
 from vkinfer.arch.families import llama
-from vkinfer.arch.prediction_head import PredictionHead
+from vkinfer.arch.prediction_head import PredictionHead, head_block
 from vkinfer.arch.rope import read_rope
 from vkinfer.arch.source import Source
 from vkinfer.ops.heads import Preparation
@@ -15,7 +15,7 @@ def build(source: Source) -> Decoder:
 
 def build_head(source: Source, model: Decoder) -> Decoder:
     """Builds the prediction head, whose one layer is like the model's."""
-    block = source.blocks[-source.count("nextn_predict_layers")]
+    block = head_block(source)
     return PredictionHead(source, block, _layers(source, [block])[0], model)
 
 
