@@ -81,9 +81,7 @@ class SelfAttention:
         require(self.cache.heads == heads, f"{block} shares the cache of a layer of another shape")
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
-        projections = step.rows("projections", x.count, self.attn_qkv.rows)
-        linear(step, "qkv", x, self.attn_qkv, epilogues.store(projections), self.attn_norm)
-        mixed = attend(
-            step, projections, self.preparation, self.cache, self.scale, self.sinks, self.causal, self.softcap
-        )
+        qkv = step.rows("projections", x.count, self.attn_qkv.rows)
+        linear(step, "qkv", x, self.attn_qkv, epilogues.store(qkv), self.attn_norm)
+        mixed = attend(step, qkv, self.preparation, self.cache, self.scale, self.sinks, self.causal, self.softcap)
         linear(step, "attention output", mixed, self.attn_output, into)
