@@ -13,6 +13,7 @@ from vkinfer.ops.batch import PAGE
 PATH, TOKENS, LOGITS = fixture("deepseek2")
 
 
+@pytest.mark.slow
 def test_an_old_file_has_one_matrix_for_keys_and_values(tmp_path):
     tensors, changes = tensors_of("deepseek2"), {}
     for block in (f"blk.{index}.attn" for index in range(3)):

@@ -7,9 +7,13 @@ from tests.engine.models import DATA, TOLERANCE, fixture, llama_tensors, load, w
 from tests.rig import error
 
 NAMES = sorted(path.stem for path in DATA.glob("*.npz") if path.stem != "llama")
+# Between them, these have nearly every kind of block.
+QUICK = ("deepseek2", "gemma4", "gpt2", "nemotron_h_moe", "phi3", "qwen35moe", "qwen4exp")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+)
 def test_logits_agree_with_transformers_at_any_chunk_size(name):
     path, tokens, expected = fixture(name)
     with load(path) as model:

@@ -151,6 +151,7 @@ def test_after_the_warm_up_no_request_compiles_or_records_a_step(tmp_path, monke
         assert [len(pieces) for pieces in serve(model.engine, arrivals).values()] == [30] * len(sizes)
 
 
+@pytest.mark.slow
 def test_a_pool_may_lie_in_many_allocations_and_stays_within_the_budget(monkeypatch):
     monkeypatch.setattr("vkinfer.engine.page_memory._LEAST_BYTES", 1)
     with load(ctx=400, parallel=2) as model:

@@ -120,6 +120,7 @@ def test_wrong_drafts_of_several_requests_leave_no_trace_in_any_page_or_state(na
 
 
 @pytest.mark.parametrize("name", ["gemma4", "qwen35moe"])
+@pytest.mark.slow
 def test_a_draft_model_goes_on_from_the_true_tokens_after_wrong_drafts_and_pauses(name, monkeypatch):
     """It is the model itself, but greedy where that is not. So its drafts must be the model's likeliest tokens."""
     drafts, path = [], DATA / f"{name}.gguf"

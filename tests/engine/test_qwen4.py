@@ -43,6 +43,7 @@ def test_a_prompt_has_the_same_bits_however_it_is_cut():
         assert np.array_equal(model.logits(prompt(90)), model.logits(prompt(90), 27))
 
 
+@pytest.mark.slow
 def test_tokens_that_are_sampled_while_later_steps_are_queued_get_their_own_ngrams(steady):
     with load(steady, 200, speculate=False, parallel=3) as model:
         plans = [(5, 20, 0), (30, 3, 0), (1, 14, 2), (120, 12, 3), (9, 12, 11)]  # prompt, reply, arrival
