@@ -4,6 +4,12 @@ import statistics
 
 import pytest
 
+from tests.engine.models import CONTEXT, DATA
+from tests.engine.test_expert_cache import force_cache
+from vkinfer.engine.survey import Survey
+from vkinfer.files.gguf import read_gguf
+from vkinfer.ops.weights import Use
+
 
 def test_json_has_an_object_for_each_test(vkinfer, hello, prompts):
     outcome = vkinfer("bench", hello, "-p", "0,4,8", "-n", 3, "-d", "0,5", "-r", 2, "-o", "json")
@@ -58,3 +64,15 @@ def test_several_sequences_are_timed_and_profiled(vkinfer, hello):
 )
 def test_bad_flags_are_refused(vkinfer, flags, cause):
     vkinfer("bench", "absent.gguf", *flags).assert_refused(cause)
+
+
+@pytest.mark.slow
+def test_an_expert_cache_shows_its_hits_and_bytes(vkinfer, monkeypatch):
+    force_cache(monkeypatch, 0.7)
+    path, flags = DATA / "mixtral.gguf", ("-p", 0, "-n", 7, "-r", 1, "-c", CONTEXT)
+    (test,) = json.loads(vkinfer("bench", path, *flags, "--profile", "-o", "json").out)
+    survey = Survey(read_gguf(path), "f16")
+    used = survey.weights(Use.EXPERTS) * survey.expert_share
+    assert 0 < test["expert_hit_rate"] < 1 and "copy experts" in [kernel["kernel"] for kernel in test["profile"]]
+    assert test["bus_bytes_per_token"] == pytest.approx((1 - test["expert_hit_rate"]) * used)
+    assert "expert hits" in vkinfer("bench", path, *flags).out

@@ -38,6 +38,6 @@ def test_the_table_adds_every_figure_on_request(vkinfer, hello):
     assert "Spilled VGPRs=0" in full and "THREADS=" in full
 
 
-@pytest.mark.parametrize(("flags", "word"), [(("-p", 0, "--parallel", 0), "nothing"), (("-p", 4096), "at most 2048")])
+@pytest.mark.parametrize(("flags", "word"), [(("-p", 0, "--parallel", 0), "nothing"), (("-p", 8192), "at most 4096")])
 def test_impossible_steps_are_refused(vkinfer, hello, flags, word):
     vkinfer("kernels", hello, *flags).assert_refused(word)

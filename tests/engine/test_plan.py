@@ -78,7 +78,23 @@ def test_the_context_shrinks_before_anything_but_embeddings_moves(dense):
 def test_embeddings_and_experts_move_first_and_the_cost_is_told(sparse):
     planned = plan(sparse, Budget(8 * GIB, 64 * GIB), None)
     assert (planned.ctx, set(planned.hosted)) == (USEFUL_CONTEXT, {Use.LOOKUP, Use.EXPERTS})
-    assert f"Each token reads {planned.hosted[Use.EXPERTS] / 16 / MIB:.0f} MiB" in planned.notes[-1]
+    assert f"caches {planned.expert_cache.slots} of the 128 experts in each of 48 layers" in planned.notes[-1]
+    tight = plan(sparse, Budget(GIB, 64 * GIB), None)
+    read = tight.hosted[Use.EXPERTS] / 16 + tight.hosted[Use.MATRIX]
+    assert tight.expert_cache is None and f"Each token reads {read / MIB:,.0f} MiB" in tight.notes[-1]
+
+
+def test_the_expert_cache_gets_all_that_is_spare_and_prompts_get_long_steps(sparse):
+    planned = plan(sparse, Budget(8 * GIB, 64 * GIB), None)
+    assert planned.hosted[Use.EXPERTS] == sparse.weights(Use.EXPERTS) and planned.limits.rows == 4096
+    assert planned.weights + planned.context + planned.working == 8 * GIB
+    assert planned.expert_cache.slots == 128 * planned.scratch // sparse.weights(Use.EXPERTS) > 50
+
+
+@pytest.mark.parametrize(("device", "host", "layers"), [(17, 64, range(8, 16)), (8, 16, range(32, 36)), (8, 11, [29])])
+def test_fewer_layers_are_cached_if_little_is_missing_or_the_host_is_small(sparse, device, host, layers):
+    planned = plan(sparse, Budget(device * GIB, host * GIB), None)
+    assert planned.expert_cache.layers in layers and planned.hosted.total() <= host * GIB
 
 
 @pytest.mark.parametrize("budget", [Budget(8 * GIB, 4 * GIB), Budget(100 * MIB, None)], ids=str)
@@ -96,6 +112,7 @@ def test_a_plan_stays_in_its_budget_and_loses_no_weights(sparse, size, wanted, p
     assert planned.pools.pages * PAGE > planned.ctx and planned.limits.rows >= 2 * planned.limits.parallel
     assert planned.weights + planned.hosted.total() == sparse.weights()
     assert planned.ctx == wanted or wanted is None
+    assert planned.scratch >= sparse.scratch(planned.limits.rows, planned.limits.parallel)
 
 
 def test_windows_and_shared_caches_take_no_more_than_they_need():

@@ -15,7 +15,7 @@ from vkinfer.ops.epilogues import Activation, Epilogue
 from vkinfer.ops.experts import into_experts, out_of_experts
 from vkinfer.ops.linear import linear
 from vkinfer.ops.norm import Norm
-from vkinfer.ops.routing import SOFTMAX, Gating, route
+from vkinfer.ops.routing import SOFTMAX, Gating, Routing, route
 from vkinfer.ops.step import Rows, Step
 from vkinfer.ops.weights import Experts, Matrix, Vector
 
@@ -105,18 +105,28 @@ class Mixture:
             into_experts(step, f"expert {name}", input, experts, routing, epilogue, norm)
 
         routing = route(step, scores, weights.count, weights.used, weights.gating)
-        hidden = routing.hidden(step, weights.experts.down.columns)  # [tokens * used, hidden]
-        _activate(multiply, weights.experts, self.activation, hidden, routing.weights)
+        experts = _fetched(step, weights.experts, routing)
+        hidden = routing.hidden(step, experts.down.columns)  # [tokens * used, hidden]
+        _activate(multiply, experts, self.activation, hidden, routing.weights)
         if shared and shared_hidden:
             shared_result = step.rows("shared result", x.count, x.columns)
             shared.down(step, shared_hidden, epilogues.store(shared_result))
             into = epilogues.plus(shared_result, into, scores if scores.columns > weights.count else None)
 
         if weights.latent:
-            out_of_experts(step, "expert down", hidden, weights.experts.down, routing, epilogues.store(input))
+            out_of_experts(step, "expert down", hidden, experts.down, routing, epilogues.store(input))
             linear(step, "latent up", input, weights.latent.up, into)
         else:
-            out_of_experts(step, "expert down", hidden, weights.experts.down, routing, into)
+            out_of_experts(step, "expert down", hidden, experts.down, routing, into)
+
+
+def _fetched(step: Step, experts: MlpWeights[Experts], routing: Routing) -> MlpWeights[Experts]:
+    """The experts as the step reads them, which is through the expert cache if they live on the host."""
+    if not step.expert_cache:
+        return experts
+    matrices = list(filter(None, (experts.gate, experts.up, experts.down)))
+    *gate, up, down = step.expert_cache.fetch(step, matrices, routing)
+    return MlpWeights(gate[0] if gate else None, up, down)
 
 
 def _activate(

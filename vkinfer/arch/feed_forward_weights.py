@@ -85,6 +85,7 @@ def read_mixture(source: Source, block: str, gating: Gating = SOFTMAX, gated: bo
     (down,) = read_linears(source, block, {"ffn_down_exps": width}, hidden, count)
     biases = np.divide(down.biases, down.scales[:, None], out=np.zeros_like(down.biases), where=down.biases != 0)
     downs = interleave_experts(source, replace(down, biases=biases, scales=np.ones_like(down.scales)))
+    source.loader.end_mixture()
     gating = _read_gating(source, block, gating, used, down.scales)
     return MixtureWeights(count, used, router, gating, MlpWeights(gates, ups, downs), shared, latent)
 

@@ -82,16 +82,19 @@ def counts_of(text: str, flag: str) -> list[int]:
 def _measure(model: "Model", test: "Test", repetitions: int, profiled: bool) -> Result:
     from vkinfer.measure.bench import tokens_per_second, warm_up
     from vkinfer.measure.trial import Trial, profile
+    from vkinfer.ops.expert_cache import Traffic
 
     task, runs, speeds = f"Timing {label(test)}", 1 + repetitions, []
     bars(task, 0, runs)
     warm_up(model, test)
+    before = Traffic.of(caches := model.engine.runner.expert_caches)
     for run in range(1, runs):
         bars(task, run, runs)
         speeds.append(tokens_per_second(model, test))
     bars(task, runs, runs)
+    traffic = Traffic.of(caches).since(before) if caches else None
     if not profiled:
-        return Result(test, speeds, [])
+        return Result(test, speeds, [], traffic)
     depth = test.depth + test.generated // 2
     trial = Trial(model, test.prompt or test.parallel, depth, decodes=not test.prompt)
-    return Result(test, speeds, profile(trial))
+    return Result(test, speeds, profile(trial), traffic)

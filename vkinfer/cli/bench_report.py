@@ -12,6 +12,7 @@ from vkinfer.cli.tables import Rows, markdown_table, plain_table
 if TYPE_CHECKING:
     from vkinfer.measure.bench import Test
     from vkinfer.measure.trial import KernelTime
+    from vkinfer.ops.expert_cache import Traffic
 
 Record = dict[str, Any]
 
@@ -30,6 +31,8 @@ class Result:
     """Tokens a second, in each repetition."""
     kernels: list["KernelTime"]
     """Empty without `--profile`."""
+    traffic: "Traffic | None" = None
+    """The expert cache's, in all the repetitions, if the model has one."""
 
 
 def label(test: "Test") -> str:
@@ -47,12 +50,15 @@ def report(results: list[Result], setting: Record, output: Output) -> str:
         return _csv(records)
 
     table = markdown_table if output == Output.MD else plain_table
-    speeds, profiles = [[*setting, "test", "tokens/s"]], []
+    cached = ["expert hits", "MiB/token over the bus"] if results[0].traffic else []
+    speeds, profiles = [[*setting, "test", "tokens/s", *cached]], []
     for result, record in zip(results, records, strict=True):
         speeds.append([*setting.values(), label(result.test), f"{record['avg_ts']:.2f} ± {record['stddev_ts']:.2f}"])
+        if cached:
+            speeds[-1] += [f"{record['expert_hit_rate']:.1%}", f"{record['bus_bytes_per_token'] / 2**20:.1f}"]
         if result.kernels:
             profiles.append(table(_profile_rows(label(result.test), result.kernels), "<>>>>>"))
-    return "\n".join([table(speeds, "<" * len(setting) + "<>"), *profiles])
+    return "\n".join([table(speeds, "<" * len(setting) + "<>" + ">" * len(cached)), *profiles])
 
 
 def _record(result: Result) -> Record:
@@ -67,6 +73,9 @@ def _record(result: Result) -> Record:
         "stddev_ts": stdev(result.speeds) if len(result.speeds) > 1 else 0.0,
         "samples_ts": result.speeds,
     }
+    if result.traffic:
+        record["expert_hit_rate"] = result.traffic.hit_rate
+        record["bus_bytes_per_token"] = result.traffic.bytes / (result.test.rows * len(result.speeds))
     return record | {"profile": _profile(result.kernels)} if result.kernels else record
 
 

@@ -93,7 +93,9 @@ def _verdict(file: "GgufFile", ctx: int | None, device: str | None, kv_type: str
     yield "weights on the device", byte_size(plan.weights)
     yield "weights on the host", byte_size(plan.hosted.total())
     yield "KV cache and state", f"{byte_size(plan.context)} in {kv_type}"
-    yield "working memory", f"{byte_size(plan.working)} at most"
+    if cache := plan.expert_cache:
+        yield "expert cache", f"{byte_size(cache.bytes)} for {cache}"
+    yield "working memory", "borrowed from the expert cache" if cache else f"{byte_size(plan.working)} at most"
     if plan.projector:
         yield "projector", f"{byte_size(plan.projector)} at most, with its working memory"
     yield from (("note", note) for note in plan.notes)

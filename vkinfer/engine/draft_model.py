@@ -113,7 +113,8 @@ class DraftModel:
 
 def draft_price(draft: Runner, target: Runner) -> float:
     """An estimate of a draft token's cost, as a share of the target's decode step."""
-    return _OVERHEAD + draft.plan.weights / max(target.plan.weights, draft.plan.weights)
+    cached = target.plan.expert_cache.bytes if target.plan.expert_cache else 0
+    return _OVERHEAD + draft.plan.weights / max(target.plan.weights + cached, draft.plan.weights)
 
 
 def _within(tokens: list[int], vocabulary: int) -> list[int]:

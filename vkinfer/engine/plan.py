@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from vkinfer.engine.expert_plan import CachePlan, cached_bytes
 from vkinfer.engine.scheduler import Limits
 from vkinfer.engine.steps import DECODE_ROWS, MOST_PARALLEL, MOST_PROMPTS, PREFILL_ROWS, at_least, most_outputs
 from vkinfer.engine.survey import Pools, Survey
@@ -23,6 +24,7 @@ _LEAST_CONTEXT = 256
 _USUAL_ROWS = 512
 DRIVER_BYTES = 192 << 20  # pipelines and command buffers
 _SPARE_BYTES = 32 << 20  # where uploads land, and afterwards the batch and the unused ends of blocks
+_MOST_BORROWED = 4 << 30  # by long steps from an expert cache. Their largest buffer must fit in one of its blocks
 _IDLE_CONTEXTS = 3  # that the prefix cache may keep beyond those of the running sequences
 _MOVABLE = {Use.LOOKUP: "embeddings", Use.EXPERTS: "experts", Use.MATRIX: "other weights"}
 
@@ -61,6 +63,10 @@ class Appetite:
         busy_rows = min(max(8 * cores, 128), 1024)  # on an H100, 55 ms of an 8B model
         return Appetite(min(max(cores, 4), MOST_PARALLEL), max(2 * busy_rows, _USUAL_ROWS), busy_rows)
 
+    def streaming(self) -> "Appetite":
+        """The same for a model whose experts cross the bus in each step, which takes as long for few rows as many."""
+        return replace(self, rows=8 * self.rows, busy_rows=max(self.busy_rows, min(self.rows, _USUAL_ROWS)))
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -79,6 +85,8 @@ class Plan:
     """What the user should be told."""
     projector: int = 0
     """The bytes that a vision tower takes, with its working memory. They were taken from the budget beforehand."""
+    expert_cache: CachePlan | None = None
+    """If there is one, `scratch` has all the memory that is spare, and the cache uses what a step doesn't."""
 
     @property
     def working(self) -> int:
@@ -94,23 +102,25 @@ def plan(survey: Survey, budget: Budget, appetite: Appetite, ctx: int | None, pa
         raise VkinferError(f"The number of sequences must be from 1 to {MOST_PARALLEL}, not {parallel}.")
     ctx, notes = _choose_context(survey, budget, ctx)
     hosted = _choose_hosted(survey, budget, ctx)
-    if hosted:
-        what = ", ".join(f"{_mib(size)} of {_MOVABLE[use]}" for use, size in hosted.items())
-        read = round(hosted[Use.MATRIX] + hosted[Use.EXPERTS] * survey.expert_share)
-        cost = f"Each token reads {_mib(read)} of that, which takes {read / 12e6:.1f} ms at PCIe's usual 12 GB/s."
-        notes.append(
-            f"The GPU's memory is short, so host memory holds {what}. {cost if read else 'That costs little.'}"
-        )
+    host = None if budget.host is None else budget.host - hosted[Use.LOOKUP]
+    if cached := cached_bytes(survey, hosted[Use.EXPERTS], host) if Use.MATRIX not in hosted else 0:
+        hosted[Use.EXPERTS], appetite = cached, appetite.streaming()
 
     weights = survey.weights() - hosted.total()
     room = budget.device - weights - _SPARE_BYTES
-    limits = _choose_limits(survey, room, ctx, appetite, parallel or appetite.parallel)
-    if parallel and limits.parallel < parallel:
-        notes.append(f"The GPU's memory is short, so only {limits.parallel} sequences run at once.")
+    for_rows = min(1 / 2, _MOST_BORROWED / room) if cached else 1 / 8
+    limits = _choose_limits(survey, room, ctx, appetite, parallel or appetite.parallel, for_rows)
     scratch, one = _scratch(survey, ctx, limits.rows, limits.parallel), survey.pools(ctx, limits.rows)
     contexts = min((room - scratch) / survey.bytes(one), limits.parallel + _IDLE_CONTEXTS)
+    if cached:  # it speeds up every token, so further sequences get only an eighth of what is spare
+        contexts = min(1 + ((room - scratch) / survey.bytes(one) - 1) / 8, limits.parallel)
     pools = Pools(*(int(count * contexts) for count in one))
-    return Plan(ctx, weights, survey.bytes(one), scratch, hosted, pools, limits, notes)
+    cache = CachePlan.of(survey, cached, scratch := room - survey.bytes(pools)) if cached else None
+
+    notes += [_hosting_note(survey, hosted, cache)] if hosted else []
+    if parallel and limits.parallel < parallel:
+        notes.append(f"The GPU's memory is short, so only {limits.parallel} sequences run at once.")
+    return Plan(ctx, weights, survey.bytes(one), scratch, hosted, pools, limits, notes, expert_cache=cache)
 
 
 def plan_with_draft(
@@ -175,10 +185,19 @@ def _choose_hosted(survey: Survey, budget: Budget, ctx: int) -> Counter[Use]:
     return hosted
 
 
-def _choose_limits(survey: Survey, room: int, ctx: int, appetite: Appetite, wanted: int) -> Limits:
+def _hosting_note(survey: Survey, hosted: Counter[Use], cache: CachePlan | None) -> str:
+    what = ", ".join(f"{_mib(size)} of {_MOVABLE[use]}" for use, size in hosted.items())
+    read = round(hosted[Use.MATRIX] + hosted[Use.EXPERTS] * survey.expert_share)
+    cost = f"Each token reads {_mib(read)} of that, which takes {read / 12e6:.1f} ms at PCIe's usual 12 GB/s."
+    if cache:
+        cost = f"The GPU caches {cache}, and a token reads only those that it misses over the bus."
+    return f"The GPU's memory is short, so host memory holds {what}. {cost if read else 'That costs little.'}"
+
+
+def _choose_limits(survey: Survey, room: int, ctx: int, appetite: Appetite, wanted: int, for_rows: float) -> Limits:
     """Chooses how many sequences and rows a step may have.
 
-    Of the memory beyond one sequence's needs, many sequences' logits may take half, and long steps an eighth.
+    Of the memory beyond one sequence's needs, many sequences' logits may take half, and long steps `for_rows` of it.
     """
     least = _context(survey, ctx) + _least_working(survey) - _SPARE_BYTES
 
@@ -192,7 +211,7 @@ def _choose_limits(survey: Survey, room: int, ctx: int, appetite: Appetite, want
     counts = [wanted, *(count for count in reversed(DECODE_ROWS) if count < wanted)]
     parallel = next(count for count in counts if fits(least_rows(count), count, 1 / 2))
     useful = min(appetite.rows, 2 * ctx * parallel)
-    sizes = [rows for rows in PREFILL_ROWS if rows <= useful and fits(rows, parallel, 1 / 8)]
+    sizes = [rows for rows in PREFILL_ROWS if rows <= useful and fits(rows, parallel, for_rows)]
     rows = max([least_rows(parallel), *sizes])
     return Limits(parallel, rows, min(appetite.busy_rows, rows), min(parallel, MOST_PROMPTS), survey.context.long_rope)
 

@@ -84,7 +84,7 @@ class Projector:
 
     @property
     def _rows(self) -> int:
-        return at_least(min(self.most_tokens, PREFILL_ROWS[-1]), PREFILL_ROWS)
+        return at_least(min(self.most_tokens, PREFILL_ROWS[-2]), PREFILL_ROWS)
 
     @classmethod
     def _survey(cls, file: GgufFile, model: GgufFile, most_tokens: int) -> "Projector":

@@ -28,6 +28,8 @@ from vkinfer.gpu.program import Program
 from vkinfer.ops.arithmetic import divide_up, power_of_two_from
 from vkinfer.ops.attention import spare_splits
 from vkinfer.ops.batch import PAGE, BatchLayout, Chunk, Draw, StepShape
+from vkinfer.ops.expert_cache import ExpertCache
+from vkinfer.ops.expert_slots import borrow
 from vkinfer.ops.heads import LONG_ROPE
 from vkinfer.ops.sample import SAMPLING_STAGES, Mailboxes, Sampling, sample
 from vkinfer.ops.step import Rows, Step, kernels_by_problem
@@ -121,6 +123,11 @@ class Runner:
                 self.network.pictures = resources.enter_context(closing(pictures)).mode
             self._lookups = self.network.ngrams and NgramLookups(self.network.ngrams, survey.file)
             self.workspace = Workspace(device, lasting, arena(plan.scratch))
+            self.expert_cache = None
+            if cached := plan.expert_cache:
+                memory = borrow(self.workspace.scratch, cached.bytes, survey.part_bytes)
+                self.expert_cache = ExpertCache(loader.mixtures[: cached.layers], memory, loader, host)
+                resources.callback(self.expert_cache.close)
 
             def pool(size: int, capacity: int) -> PagePool:
                 return PagePool(capacity, resources.enter_context(closing(PageMemory(device, size, capacity))).grow)
@@ -148,6 +155,10 @@ class Runner:
             resources.callback(self.forget_steps)
             self._resources = resources.pop_all()
 
+    @property
+    def expert_caches(self) -> list[ExpertCache]:
+        return [self.expert_cache] if self.expert_cache else []
+
     def close(self) -> None:
         self._resources.close()
 
@@ -155,10 +166,14 @@ class Runner:
         """A step's stages, and where they leave the logits. Its work is estimated for `depth`, or else the worst."""
         depth = self.plan.ctx if depth is None else depth
         self.workspace.scratch.rewind()  # steps run one after the other, so they all use the same memory
-        step = Step(self.workspace, self._layout(shape), self._description, self._last_sampled, depth)
+        step = Step(
+            self.workspace, self._layout(shape), self._description, self._last_sampled, depth, self.expert_cache
+        )
         logits = self.network.forward(step)
         if shape.sampled:
             sample(step, logits)
+        if self.expert_cache:
+            self.expert_cache.complete(step)
         return step, logits
 
     def record(self, shapes: Iterable[StepShape]) -> None:

@@ -7,7 +7,8 @@ from vkinfer.ops.attention import SHALLOW
 from vkinfer.ops.batch import StepShape
 
 DECODE_ROWS = (1, 4, 8, 16, 32, 64, 128, 256)
-PREFILL_ROWS = (32, 128, 256, 512, 1024, 2048)
+PREFILL_ROWS = (32, 128, 256, 512, 1024, 2048, 4096)
+"""The last size is only for models whose experts cross the bus once in each step."""
 MOST_DRAFTS = 15
 """The most draft tokens of one sequence in one step."""
 _LEAST_OUTPUTS = 1 + MOST_DRAFTS

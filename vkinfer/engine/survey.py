@@ -58,7 +58,9 @@ class Survey:
         self._updates = updates or {}
         self.buffers: list[tuple[int, Use]] = []
         self.is_head, self._has_head = head_of is not None, False
-        network = self.build(WeightLoader(self._note, part_bytes), head_of._network if head_of else None)
+        loader = WeightLoader(self._note, part_bytes)
+        network = self.build(loader, head_of._network if head_of else None)
+        self.mixtures = loader.mixtures
         self._network: Decoder = network
         if head_of:
             head_of._has_head = True

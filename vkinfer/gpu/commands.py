@@ -92,6 +92,8 @@ class Stage:
     bytes: int = 0
     """The fewest bytes that the stage must move. With `flops`, it serves profiles and bounds a submission."""
     flops: int = 0
+    bus_bytes: int = 0
+    """The most bytes of host memory that it reads through tables of addresses, which its arguments don't show."""
 
     @property
     def kernels(self) -> list[Kernel]:

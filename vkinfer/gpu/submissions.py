@@ -43,10 +43,10 @@ def submissions(stages: Sequence[Stage], device: Description, capabilities: Capa
 def _share(stage: Stage, device: Description, capabilities: Capabilities) -> float:
     """How much of a submission a stage fills."""
     share = max(stage.flops, _FLOPS_A_BYTE * stage.bytes) / capabilities.submission_flops
-    if device.shares_host_memory or not stage.bytes:
+    if device.shares_host_memory or not (stage.bytes or stage.bus_bytes):
         return share
     hosted = sum(buffer.size for buffer in stage.accesses()[0] if buffer.block.mapped is not None)
-    return max(share, min(hosted, stage.bytes) / _BUS_BYTES)
+    return max(share, (min(hosted, stage.bytes) + stage.bus_bytes) / _BUS_BYTES)
 
 
 def _cut(stage: Stage, count: int, cores: int) -> list[Stage]:

@@ -22,6 +22,11 @@ class Test:
     """Sequences that generate at once. Their speeds add up."""
 
     @property
+    def rows(self) -> int:
+        """The tokens that go through the model in a repetition. Generating begins with a prompt of one."""
+        return self.prompt or self.parallel * (self.generated + 1)
+
+    @property
     def context(self) -> int:
         """The context that the model needs for it."""
         return self.depth + self.prompt + self.generated + 2

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vkinfer.gpu.commands import Argument, Dispatch, Stage
 from vkinfer.gpu.kernel import Kernel
@@ -11,6 +11,9 @@ from vkinfer.ops.arithmetic import round_up
 from vkinfer.ops.batch import BatchLayout, StepShape
 from vkinfer.ops.formats import GROUP
 from vkinfer.ops.workspace import Problem, Tile, Workspace
+
+if TYPE_CHECKING:
+    from vkinfer.ops.expert_cache import ExpertCache
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Step:
     """For each slot, the token that the sampler last chose there."""
     depth: int = 0
     """About how many positions come before a row. It estimates work, and limits nothing."""
+    expert_cache: "ExpertCache | None" = None
     narrowed: bool = False
     """Whether the pass has come to where only the rows that get logits go on."""
     stages: list[Stage] = field(default_factory=list)
@@ -43,6 +47,8 @@ class Step:
     """The problems that needed a tile, each with the name of a layer that has it."""
     kernels: dict[Problem[Any], set[Kernel]] = field(default_factory=dict)
     """For each problem, the kernels that its tile gave."""
+    streamed: dict[Buffer, int] = field(default_factory=dict)
+    """The mixtures whose experts the cache streams, by their first matrix, each with its first stage after routing."""
     _latest: Problem[Any] | None = None
     _scratch: dict[tuple[str, int], Buffer] = field(default_factory=dict)
 
@@ -54,6 +60,10 @@ class Step:
     def batch(self) -> Buffer:
         """The `Batch` of `batch.slang`, which says how many rows are in use."""
         return self.part("output batch" if self.narrowed else "batch")
+
+    @property
+    def scratch_buffers(self) -> Iterable[Buffer]:
+        return self._scratch.values()
 
     def part(self, name: str) -> Buffer:
         return self.layout.part(self.description, name)

@@ -99,6 +99,7 @@ class Experts:
     columns: int
     address: Buffer
     per_buffer: int
+    parts: tuple[Buffer, ...]
     biases: Vector | None = None
     scales: Vector | None = None
     """For each expert, the scale of its even rows and that of its odd ones."""
@@ -111,6 +112,13 @@ class Experts:
     @property
     def bytes_each(self) -> int:
         return self.rows * self.format.row_bytes(self.columns)
+
+    @property
+    def count(self) -> int:
+        return sum(part.size for part in self.parts) // self.bytes_each
+
+    def addresses(self) -> list[int]:
+        return [part.address + offset for part in self.parts for offset in range(0, part.size, self.bytes_each)]
 
 
 @dataclass(frozen=True)
@@ -145,6 +153,8 @@ class WeightLoader:
         self._arrays: list[tuple[NDArray[Any], Buffer]] = []
         self._codebooks: dict[Format, Buffer] = {}
         self._rotations: dict[Hadamard, Rotation] = {}
+        self._mixture: list[Experts] = []
+        self.mixtures: list[list[Experts]] = []
 
     def stacked(self, *tensors: Tensor, use: Use = Use.MATRIX) -> Matrix:
         """One matrix with the rows of each tensor in turn, so that one dispatch serves them all."""
@@ -166,10 +176,20 @@ class WeightLoader:
         """`count` matrices, from the rows of each run in turn. A run's rows alternate between its tensors."""
         rows, columns = sum(math.prod(t.shape[:-1]) for run in runs for t in run) // count, runs[0][0].shape[-1]
         parts = self._place(runs, Use.EXPERTS, granule=rows)
-        if len(parts) == 1:
-            return Experts(parts[0].format, rows, columns, parts[0].buffer, 0, rotation=parts[0].rotation)
-        table = self.array(np.array([part.buffer.address for part in parts], np.uint64).view(np.uint32))
-        return Experts(parts[0].format, rows, columns, table, parts[0].rows // rows, rotation=parts[0].rotation)
+        buffers = tuple(part.buffer for part in parts)
+        address, per_buffer = buffers[0], 0
+        if len(parts) > 1:
+            address = self.array(np.array([buffer.address for buffer in buffers], np.uint64).view(np.uint32))
+            per_buffer = parts[0].rows // rows
+        experts = Experts(parts[0].format, rows, columns, address, per_buffer, buffers, rotation=parts[0].rotation)
+        self._mixture.append(experts)
+        return experts
+
+    def end_mixture(self) -> None:
+        """Notes that the experts which were placed since the last call are the matrices of one mixture."""
+        if self._mixture:
+            self.mixtures.append(self._mixture)
+            self._mixture = []
 
     def array(self, values: NDArray[np.float32] | NDArray[np.uint32]) -> Vector:
         """Places a vector on the device, padded with zeros to whole groups."""

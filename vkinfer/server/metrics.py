@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from vkinfer.engine.generation import Generation
+from vkinfer.ops.expert_cache import Traffic
 from vkinfer.server.models import Models
 from vkinfer.server.served_embedder import ServedEmbedder
 
@@ -66,6 +67,14 @@ class Metrics:
             CounterMetricFamily(f"vkinfer_{kind}_tokens", f"Draft tokens that were {fate}.", labels=["model"])
             for kind, fate in (("draft", "verified"), ("accepted_draft", "right"))
         )
+        experts = [
+            CounterMetricFamily(f"vkinfer_expert_cache_{name}", meaning, labels=["model"])
+            for name, meaning in {
+                "hits": "Experts that a layer needed in a step, and found on the GPU.",
+                "misses": "Experts that a layer needed in a step, and took from host memory.",
+                "moved_bytes": "The size of the experts that were missed.",
+            }.items()
+        ]
         for name in self._names:
             values = [0, 0, self._models.waiting[name], 0, 0]
             served = self._models.loaded.get(name)
@@ -78,7 +87,10 @@ class Metrics:
                 if speculation := served.model.engine.speculation:
                     drafted.add_metric([name], speculation.drafted)
                     accepted.add_metric([name], speculation.accepted)
+                if caches := served.model.engine.runner.expert_caches:
+                    for counter, total in zip(experts, Traffic.of(caches), strict=True):
+                        counter.add_metric([name], total)
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add_metric([name], value)
             preemptions.add_metric([name], self._models.preemptions(name))
-        yield from (*gauges, preemptions, drafted, accepted)
+        yield from (*gauges, preemptions, drafted, accepted, *experts)

@@ -90,5 +90,5 @@ class Needs:
 
             return bisect_left(range(self._budget.device), True, key=keeps) + self._overhead
 
-        least = least_with(lambda plan: (plan.hosted, plan.limits.parallel))
+        least = least_with(lambda plan: (plan.hosted, plan.expert_cache, plan.limits.parallel))
         return alone, Need(least, max(least, least_with(lambda plan: (plan.hosted, plan.limits, plan.pools))))

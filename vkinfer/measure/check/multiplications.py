@@ -9,6 +9,8 @@ from vkinfer.measure.check.harness import Case, Expectation, Harness, reader, to
 from vkinfer.measure.check.tensors import random_weights, subnormal_weights, whole_steps
 from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
+from vkinfer.ops.expert_cache import ExpertCache
+from vkinfer.ops.expert_slots import slot_bytes
 from vkinfer.ops.experts import into_experts, out_of_experts
 from vkinfer.ops.formats import FORMATS
 from vkinfer.ops.linear import linear
@@ -47,8 +49,8 @@ def _subnormal_scales(count: int, harness: Harness) -> Expectation:
     return Expectation(step.stages, reader(y, used), x @ weights.T)
 
 
-def _experts(format: str, count: int, harness: Harness) -> Expectation:
-    """Routing, a gated layer into the chosen experts, and the layer out of them."""
+def _experts(format: str, count: int, harness: Harness, slots: int = 0) -> Expectation:
+    """Routing, a gated layer into the chosen experts, and the layer out of them, maybe through a cache of `slots`."""
     rng, used = np.random.default_rng(0), tokens_for(count)
     experts, choices, width, hidden = 6, 2, 128, 96
     x, scores = whole_steps(rng, _INT8_STEPS, (used, width)) / 8, rng.normal(size=(used, experts))
@@ -57,10 +59,17 @@ def _experts(format: str, count: int, harness: Harness) -> Expectation:
 
     step, y = harness.step(count, used), harness.blank(count, width)
     routing = route(step, harness.rows(scores, count), experts, choices)
+    matrices, cache = [harness.loader.experts([run], experts) for run in ([gate, up], [down])], None
+    if slots:
+        memory = harness.arena.allocate(slots * slot_bytes(matrices))
+        cache = ExpertCache([matrices], [memory], harness.loader, harness.arena)
+        matrices = cache.fetch(step, matrices, routing)
     between = routing.hidden(step, hidden)
     gated = epilogues.gated(between, Activation.SILU, weights=routing.weights)
-    into_experts(step, "in", harness.rows(x, count), harness.loader.experts([[gate, up]], experts), routing, gated)
-    out_of_experts(step, "out", between, harness.loader.experts([[down]], experts), routing, epilogues.store(y))
+    into_experts(step, "in", harness.rows(x, count), matrices[0], routing, gated)
+    out_of_experts(step, "out", between, matrices[1], routing, epilogues.store(y))
+    if cache:
+        cache.complete(step)
 
     shares = softmax(np.where(scores >= np.sort(scores)[:, [-choices]], scores, -np.inf))
     inner = (silu(x @ gates.T) * (x @ ups.T)).reshape(used, experts, hidden)
@@ -85,4 +94,6 @@ CASES = (
     Case("few rows", "Q6_K, 32 sequences", partial(_linear, "Q6_K", *_SMALL, 32, decodes=True)),
     Case("experts", "MXFP4, decode", partial(_experts, "MXFP4", 1)),
     Case("experts", "MXFP4, prefill", partial(_experts, "MXFP4", 32)),
+    Case("expert cache", "MXFP4, decode", partial(_experts, "MXFP4", 1, slots=3)),
+    Case("expert cache", "MXFP4, prefill", partial(_experts, "MXFP4", 32, slots=3)),
 )
