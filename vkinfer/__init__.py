@@ -67,6 +67,7 @@ def load(
     chat_template: str | None = None,
     mmproj: str | os.PathLike[str] | bool | None = None,
     lora: "Adapter | list[Adapter] | None" = None,
+    tensor_split: str | list[float] | tuple[float, ...] | None = None,
     **unknown: "Never",
 ) -> "Model":
     """Load a file, a Hub repository or a catalog name onto the best device, or onto the one with this index or name.
@@ -77,11 +78,14 @@ def load(
     `mmproj` is the projector that reads pictures. Left out, it is the model's own if it has one; False loads none.
     `lora` is the path of a LoRA adapter, or a pair of a path and a scale, or a list of those.
 
+    A `device` such as "0,1" splits the layers over those devices: by their free memory, or in the proportions of
+    `tensor_split`, such as (3, 1).
+
     An embedding model has `embed`, and a reranker `rerank`. For those, `ctx` limits the tokens of a text.
     """
     from dataclasses import replace
 
-    from vkinfer.engine.settings import LoadSettings, parse_adapter, parse_size
+    from vkinfer.engine.settings import LoadSettings, parse_adapter, parse_shares, parse_size
     from vkinfer.loading import loader_for
 
     if unknown:
@@ -92,6 +96,7 @@ def load(
     settings = LoadSettings(ctx, kv_type, size, parallel, speculate, chat_template)  # checked before any download
     adapters = lora if isinstance(lora, list) else [] if lora is None else [lora]
     settings = replace(settings, mmproj=mmproj, adapters=tuple(map(parse_adapter, adapters)))
+    settings = replace(settings, tensor_split=None if tensor_split is None else parse_shares(tensor_split))
     file = _open(model)
     return loader_for(file)(file, replace(settings, draft=None if draft is None else _open(draft)), device)
 

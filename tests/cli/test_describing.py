@@ -10,6 +10,7 @@ import pytest
 from tests.files.mock_hub import mock_hub
 from tests.files.ollama_store import add_model
 from tests.files.samples import random_weights, write_checkpoint
+from tests.rig import best_device
 from tests.scripted import CHATML, END
 
 DATA = Path(__file__).parents[1] / "data"
@@ -89,6 +90,18 @@ def test_tokenize_lists_ids_and_pieces(vkinfer, scripted, tmp_path):
 def test_info_says_the_same_of_a_model_on_the_hub_as_of_its_file(vkinfer, hub, family):
     hub.repositories["owner/name"] = {"m-Q4_K_M.gguf": (path := DATA / f"{family}.gguf").read_bytes()}
     assert described(vkinfer("info", "owner/name", "-c", 64)) == described(vkinfer("info", path, "-c", 64))
+
+
+def test_info_shows_each_devices_part_of_a_split_model(vkinfer):
+    twice = ",".join([str(best_device().index)] * 2)
+    outcome = vkinfer("info", DATA / "gemma3.gguf", "--device", twice, "--tensor-split", "2,1", "--max-memory", "200M")
+    assert re.findall(r"with (.*) to use, for (.*)", outcome.out) == [
+        ("200.0 MiB", "layers 1 to 4"),
+        ("200.0 MiB", "layers 5 to 6"),
+    ]
+    assert outcome.out.count("KV cache and state") == 2 and outcome.out.endswith("yes\n")
+    for command in (["tune", DATA / "gemma3.gguf"], ["kernels", DATA / "gemma3.gguf"], ["check"]):
+        vkinfer(*command, "--device", twice).assert_refused("names several devices")
 
 
 @pytest.mark.parametrize("ignores_ranges", [False, True])

@@ -187,7 +187,7 @@ def test_its_head_drafts_from_all_the_models_streams_and_then_from_its_own(tmp_p
 
     def recorded(drafter, lengths):
         for sequence, tokens in (made := draft(drafter, lengths)).items():
-            page = download(drafter.runner.device, sequence.pages[0].memory)[
+            page = download(drafter.runner.device, sequence.pages[0].memory[0])[
                 layout.hidden_state_offset(0) : layout.page
             ]
             streams = (page.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(-1, 4, 64)

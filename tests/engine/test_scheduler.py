@@ -43,6 +43,7 @@ def test_any_traffic_gets_its_right_replies_and_no_page_is_lost_or_shared_in_wri
         **{name: int(count * contexts) for name, count in pools.items()},
         parallel=rng.choice([1, 3, 8]),
         long_rope_after=rng.choice([None, None, 200]),
+        micro_batches=1 + seed % 3,
     )
     earlier, asked = [text(400)], []
     for _ in range(14):
@@ -156,6 +157,14 @@ def test_decoding_rows_are_in_every_step_and_bound_its_size():
         batch = simulation.scheduler.schedule()
         assert [work.sequence for work in batch.decodes] == [talker]
         assert 1 + len(batch.prompts[0].tokens) <= simulation.limits.busy_rows
+
+
+def test_micro_batches_take_turns_so_that_no_step_waits_for_the_one_before():
+    simulation = Simulation(parallel=5, prompts=5, micro_batches=2)
+    talkers = [simulation.add(text(5, seed), 100) for seed in range(5)]
+    simulation.step()
+    groups = [[work.sequence for work in simulation.scheduler.schedule().decodes] for _ in range(4)]
+    assert groups[:2] == groups[2:] and groups[:2] in ([talkers[::2], talkers[1::2]], [talkers[1::2], talkers[::2]])
 
 
 def test_a_row_that_waits_for_its_mask_holds_no_other_up():

@@ -7,7 +7,7 @@ from tests.gpu import described as d
 from tests.gpu.described import GIB, under
 from vkinfer import VkinferError
 from vkinfer.gpu.description import Driver
-from vkinfer.gpu.ranking import choose, rank
+from vkinfer.gpu.ranking import choose, choose_several, rank
 
 
 def installed(device, gibibytes, uuid=None):
@@ -88,6 +88,16 @@ def test_a_device_is_chosen_by_index_or_by_part_of_its_name(wanted, index):
 def test_a_device_that_is_absent_or_too_old_is_an_error_that_lists_them_all(wanted):
     with pytest.raises(VkinferError, match=rf"'{wanted}'.*0: llvmpipe; .*3: Radeon RX 580 \(too old\)"):
         choose(MACHINE, wanted)
+
+
+@pytest.mark.parametrize(("wanted", "indices"), [(None, [2]), (1, [1]), ("2, 1", [2, 1]), ("llvm,2080,0", [0, 1, 0])])
+def test_a_list_names_several_devices(wanted, indices):
+    assert [device.index for device in choose_several(MACHINE, wanted)] == indices
+
+
+def test_a_comma_in_a_name_makes_no_list():
+    device = replace(d.LAVAPIPE, name="llvmpipe (LLVM 15.0.6, 256 bits)")
+    assert choose_several([device], device.name) == [device]
 
 
 def test_a_machine_without_a_usable_device():

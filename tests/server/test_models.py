@@ -80,7 +80,7 @@ def test_each_request_gets_its_model_and_the_least_recently_used_goes(served, cl
     assert [(card.id, card.max_model_len) for card in cards] == [(name, CONTEXT) for name in "abc"]
 
     plans = [model.engine.runner.plan for model in served.server._models.opened.values()]
-    page = served.model.engine.runner.kv.pages.pages[0].memory.size
+    page = served.model.engine.runner.kv.pages.pages[0].memory[0].size
     assert sum(plan.weights + plan.working + plan.pools.pages * page for plan in plans) <= two_fit
     assert served.client.completions.create(model="c", prompt="?", max_tokens=999).usage.total_tokens == CONTEXT
 

@@ -3,6 +3,7 @@
 from vkinfer.arch.adapters import Adapters
 from vkinfer.arch.decoder import Decoder
 from vkinfer.arch.families import architectures, head_builder, model_builder
+from vkinfer.arch.segment import Segment
 from vkinfer.arch.source import Source
 from vkinfer.arch.unread import refuse_unread
 from vkinfer.errors import VkinferError
@@ -28,7 +29,13 @@ def build_head(file: GgufFile, loader: WeightLoader, kv_format: KvFormat, model:
     return build(Source(file, loader, kv_format, with_heads=True), model)
 
 
-def build_network(file: GgufFile, loader: WeightLoader, kv_format: KvFormat, updates: Updates | None = None) -> Decoder:
+def build_network(
+    file: GgufFile,
+    loader: WeightLoader,
+    kv_format: KvFormat,
+    updates: Updates | None = None,
+    segment: Segment | None = None,
+) -> Decoder:
     """The file's model, with its weights placed by `loader`. A file that holds more maths than that is refused."""
     name = _architecture(file)
     if is_head_alone(file):
@@ -38,9 +45,12 @@ def build_network(file: GgufFile, loader: WeightLoader, kv_format: KvFormat, upd
         raise VkinferError(f"The architecture {name!r} is not supported. vkinfer runs: {', '.join(architectures())}.")
     source = Source(file, loader, kv_format)
     source.adapters = Adapters(updates or {})
+    source.layout.holds = segment.holds if segment else None
     decoder = build(source)
     refuse_unread(file, source)
     source.adapters.refuse_unread(file.tensors)
+    if segment:
+        segment.trim(decoder)
     return decoder
 
 

@@ -54,8 +54,9 @@ def adapted(loader: WeightLoader, matrix: Matrix, updates: Sequence[tuple[slice,
     for rows, update in updates:
         up[rows, rank : rank + len(update.down)] = update.up
         rank += len(update.down)
-    return replace(matrix, adapter=LowRank(loader.stacked(_tensor(down)), loader.stacked(_tensor(up))))
+    factors = (loader.stacked(_tensor(f"{updates[0][1].layer}.adapter", values)) for values in (down, up))
+    return replace(matrix, adapter=LowRank(*factors))
 
 
-def _tensor(values: NDArray[np.float16]) -> Tensor:
-    return Tensor("adapter", values.shape, GGMLQuantizationType.F16, values.ravel().view(np.uint8))
+def _tensor(name: str, values: NDArray[np.float16]) -> Tensor:
+    return Tensor(name, values.shape, GGMLQuantizationType.F16, values.ravel().view(np.uint8))

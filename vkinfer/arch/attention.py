@@ -77,7 +77,7 @@ class SelfAttention:
         self.attn_qkv = stack(source, *(read_linear(source, block, name, rows, source.hidden_size) for name in names))
         self.attn_output = source.matrix(f"{block}.attn_output", source.hidden_size, query_rows)
 
-        self.cache = shared or source.layout.kv_cache(heads)
+        self.cache = shared or source.layout.of(block).kv_cache(heads)
         require(self.cache.heads == heads, f"{block} shares the cache of a layer of another shape")
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:

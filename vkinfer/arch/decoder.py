@@ -1,6 +1,6 @@
 """What every architecture is: embeddings, layers that add to a residual stream, and an output matrix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from vkinfer.arch.source import Source, require
@@ -61,6 +61,10 @@ class Decoder:
     Of a layer's sublayers, only the first looks at other tokens. `scale` multiplies the embeddings, and `before`
     follows their lookup. `norm` is the last one, for families whose norm is not RMSNorm. `logit_scale` multiplies the
     logits. With a `mixer` there are several residual streams, which it turns into one in place of the last norm.
+
+    Two things matter only where the layers are split over devices. `first_blocks` has the number of the block that each
+    layer begins with, and layers with the same number stay together. `carried` has the widths of the rows that `before`
+    leaves for the layers, by their names.
     """
 
     keeps_hidden_states = False
@@ -82,8 +86,12 @@ class Decoder:
         logit_scale: float = 1,
         mixer: Mixer | None = None,
         ngrams: NgramTable | None = None,
+        first_blocks: Sequence[int] | None = None,
+        carried: Mapping[str, int] | None = None,
     ) -> None:
         self.layers, self.before, self.mixer, self.ngrams = layers, before, mixer, ngrams
+        self.block_count, self.carried = len(source.blocks), carried or {}
+        self.first_blocks = first_blocks or range(len(layers))
         self.vocabulary, self.layout, self.context = source.vocabulary, source.layout, source.context
         shape, table_scale = (source.vocabulary, source.hidden_size), source.scales("token_embd", 1)
         self.scale = source.factor("embedding_scale", scale) * table_scale.item()

@@ -52,7 +52,7 @@ class DeltaNet:
         self.decays = source.loader.array(np.stack(decays, axis=1))
         self.ssm_norm = source.norm(f"{block}.ssm_norm", shape.value)
         self.ssm_out = source.matrix(f"{block}.ssm_out", width, inner)
-        self.shape, self.state = shape, source.layout.recurrent_state(shape.state_bytes)
+        self.shape, self.state = shape, source.layout.of(block).recurrent_state(shape.state_bytes)
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         projections = step.rows("projections", x.count, self.inputs.rows)

@@ -77,7 +77,7 @@ class LatentAttention:
         self.kv_a_norm = source.norm(f"{block}.attn_kv_a_norm", shape.latent)
         self.k_b, self.v_b = _read_absorptions(source, block, shape)
         self.attn_output = source.matrix(f"{block}.attn_output", source.hidden_size, shape.heads * shape.value)
-        self.cache = source.layout.kv_cache(LatentHeads(shape.heads, 1, key_size, latent=shape.latent))
+        self.cache = source.layout.of(block).kv_cache(LatentHeads(shape.heads, 1, key_size, latent=shape.latent))
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:
         projections = self._project(step, x)

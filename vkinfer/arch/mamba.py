@@ -36,7 +36,7 @@ class Mamba:
         biases = source.biases(f"{block}.ssm_conv1d", shape.channels)
         rates, skips = (source.floats(f"{block}.{name}", shape.heads, 1) for name in ("ssm_a", "ssm_d"))
         heads = np.column_stack([rates, skips, source.floats(f"{block}.ssm_dt.bias", shape.heads)])
-        self.ssm = StateSpace.load(source.loader, source.layout, shape, taps, biases, heads)
+        self.ssm = StateSpace.load(source.loader, source.layout.of(block), shape, taps, biases, heads)
 
         gains = source.floats(f"{block}.ssm_norm.weight", shape.groups, shape.inner // shape.groups)
         self.ssm_norm = Norm(source.loader.array(gains), norm.epsilon)

@@ -31,7 +31,7 @@ class NgramMemory:
         key, query, value = (source.norm(f"{block}.ple_norm_{name}", width) for name in ("key", "query", "conv"))
         count, dilation = source.size("ple.conv_kernel", largest=8), self.table.reach + 1
         taps = source.loader.array(source.floats(f"{block}.ple_conv1d.weight", width, count))
-        offset = source.layout.recurrent_state(4 * width * max((count - 1) * dilation, 1))
+        offset = source.layout.of(block).recurrent_state(4 * width * max((count - 1) * dilation, 1))
         self.weights = NgramWeights(key, query, value, taps, count, dilation, offset)
 
     def __call__(self, step: Step, x: Rows) -> None:

@@ -24,7 +24,7 @@ class SparseAttention:
         self.scale = source.factor("attention.scale", heads.size**-0.5)
         query_norm, key_norm = (source.norm(f"{block}.attn_{kind}_norm", heads.size) for kind in "qk")
         self.preparation = Preparation(rope, query_norm, key_norm, gated=True)
-        self.cache, self.indexer = source.layout.kv_cache(heads), _read_indexer(source, block, rope)
+        self.cache, self.indexer = source.layout.of(block).kv_cache(heads), _read_indexer(source, block, rope)
 
         query_rows, kv_rows = heads.count * heads.size, heads.kv_count * heads.size
         rows = {"attn_q": 2 * query_rows, "attn_k": kv_rows, "attn_v": kv_rows}
@@ -59,8 +59,8 @@ def _read_indexer(source: Source, block: str, rope: Rope) -> Indexer | None:
     require(size % 2 == 0 and rope.dims <= size, f"RoPE turns {rope.dims} dimensions, and its indexer has {size}")
     require(not rope.has_long, "it has both an indexer and LongRoPE")
 
-    shape, offset = IndexShape(heads, size, tokens, budget // tokens), source.layout.page
-    source.layout.page += shape.page_bytes
+    shape, layout = IndexShape(heads, size, tokens, budget // tokens), source.layout.of(block)
+    offset, layout.page = layout.page, layout.page + shape.page_bytes
     source.context.scratch_per_position = max(source.context.scratch_per_position, shape.scratch_per_position)
     query_norm, key_norm = (source.norm(f"{block}.indexer.{kind}_norm", size) for kind in "qk")
     return Indexer(shape, rope, query_norm, key_norm, offset)

@@ -9,7 +9,7 @@ import typer
 from vkinfer.cli.bench_report import Output, Result, label, report
 from vkinfer.cli.loading import (
     CtxOption,
-    DeviceOption,
+    DevicesOption,
     DraftOption,
     KvType,
     KvTypeOption,
@@ -18,6 +18,7 @@ from vkinfer.cli.loading import (
     MaxMemoryOption,
     OptionalModel,
     SpeculateOption,
+    TensorSplitOption,
 )
 from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import write
@@ -44,8 +45,9 @@ def bench(
     lora: LoraOption = None,
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
-    device: DeviceOption = None,
+    device: DevicesOption = None,
     max_memory: MaxMemoryOption = None,
+    tensor_split: TensorSplitOption = None,
 ) -> None:
     """Measure how fast a model reads a prompt and generates."""
     from vkinfer.measure.bench import Test
@@ -62,12 +64,13 @@ def bench(
     if ctx and ctx < needed:
         raise VkinferError(f"These tests need a context of {needed} tokens, not {ctx}. Raise --ctx, or leave it out.")
 
-    loading = LoadFlags(ctx or needed, kv_type, device, max_memory, speculate=speculate, draft=draft, lora=lora)
+    loading = LoadFlags(ctx or needed, kv_type, device, max_memory, tensor_split)
+    loading = replace(loading, speculate=speculate, draft=draft, lora=lora)
     with loading.load(model, max(counts)) as loaded:
         results = [_measure(loaded, test, repetitions, profile) for test in tests]
         setting = {
             "model": model or "default",
-            "device": loaded.device.description.name,
+            "device": loaded.device_name,
             "kv_type": kv_type.value,
         }
     write(report(results, setting, output))

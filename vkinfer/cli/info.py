@@ -5,13 +5,24 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from vkinfer.cli.loading import CtxOption, DeviceOption, KvType, KvTypeOption, MaxMemoryOption, OptionalModel
+from vkinfer.cli.loading import (
+    CtxOption,
+    DevicesOption,
+    KvType,
+    KvTypeOption,
+    LoadFlags,
+    MaxMemoryOption,
+    OptionalModel,
+    TensorSplitOption,
+)
 from vkinfer.cli.progress import bars
 from vkinfer.cli.tables import byte_size, plain_table
 from vkinfer.cli.terminal import visible, write
+from vkinfer.engine.settings import LoadSettings
 from vkinfer.errors import VkinferError
 
 if TYPE_CHECKING:
+    from vkinfer.engine.plan import Plan
     from vkinfer.files.gguf import GgufFile
 
 Facts = Iterator[tuple[str, str]]
@@ -38,19 +49,21 @@ def info(
     model: OptionalModel = None,
     ctx: CtxOption = None,
     kv_type: KvTypeOption = KvType.F16,
-    device: DeviceOption = None,
+    device: DevicesOption = None,
     max_memory: MaxMemoryOption = None,
+    tensor_split: TensorSplitOption = None,
 ) -> None:
     """Show what is in a model's file, and how it would fit."""
     from vkinfer.files.hub import Absent, locate
     from vkinfer.files.preview import preview
 
+    settings = LoadFlags(ctx, kv_type, device, max_memory, tensor_split).settings()
     file = preview(found := locate(model), bars)
     size = byte_size(file.size)
     if isinstance(found, Absent):
         size += ", not downloaded yet" if found.file else " once it is converted"
     facts = [("file", f"{file.path} ({size})"), *_settings(file), *_weights(file)]
-    facts += _verdict(file, ctx, device, kv_type.value, max_memory)
+    facts += _verdict(file, settings, device)
     write(plain_table([[name, visible(value).replace("\n", " ")] for name, value in facts], "<<"))
 
 
@@ -77,26 +90,30 @@ def _weights(file: "GgufFile") -> Facts:
         yield f"  {type}", f"{byte_size(size)} in {counts[type]} tensor{'s' * (counts[type] > 1)}"
 
 
-def _verdict(file: "GgufFile", ctx: int | None, device: str | None, kv_type: str, max_memory: int | None) -> Facts:
+def _verdict(file: "GgufFile", settings: LoadSettings, device: str | None) -> Facts:
     try:
-        from vkinfer.engine.settings import LoadSettings
         from vkinfer.loading import plan_for  # a machine with no Vulkan loader is refused here
         from vkinfer.text.tokenizer import Tokenizer
 
-        name, budget, plan = plan_for(file, LoadSettings(ctx, kv_type, max_memory, mmproj=None), device)
+        names, budgets, plan = plan_for(file, settings, device)
         Tokenizer(file.metadata)
     except VkinferError as error:
         yield "can be run", f"no. {error}"
         return
-    yield "device", f"{name}, with {byte_size(budget.device)} to use"
     yield "context", f"{plan.ctx} tokens"
+    for name, budget, own in zip(names, budgets, plan.segments or [plan], strict=True):
+        yield "device", f"{name}, with {byte_size(budget.device)} to use" + (f", for {own.segment}" * bool(own.segment))
+        yield from (("  " * bool(own.segment) + fact, value) for fact, value in _memory(own, settings.kv_type))
+    if plan.projector:
+        yield "projector", f"{byte_size(plan.projector)} at most, with its working memory"
+    yield from (("note", note) for note in plan.notes)
+    yield "can be run", "yes"
+
+
+def _memory(plan: "Plan", kv_type: str) -> Facts:
     yield "weights on the device", byte_size(plan.weights)
     yield "weights on the host", byte_size(plan.hosted.total())
     yield "KV cache and state", f"{byte_size(plan.context)} in {kv_type}"
     if cache := plan.expert_cache:
         yield "expert cache", f"{byte_size(cache.bytes)} for {cache}"
     yield "working memory", "borrowed from the expert cache" if cache else f"{byte_size(plan.working)} at most"
-    if plan.projector:
-        yield "projector", f"{byte_size(plan.projector)} at most, with its working memory"
-    yield from (("note", note) for note in plan.notes)
-    yield "can be run", "yes"

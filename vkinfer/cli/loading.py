@@ -11,7 +11,7 @@ import typer
 from vkinfer.cli.completion import model_names
 from vkinfer.cli.inputs import argument, is_file, read_text
 from vkinfer.cli.progress import bars
-from vkinfer.engine.settings import LoadSettings, parse_adapter, parse_size
+from vkinfer.engine.settings import LoadSettings, parse_adapter, parse_shares, parse_size
 from vkinfer.errors import VkinferError
 from vkinfer.text.built_in_templates import BUILT_IN
 
@@ -60,6 +60,16 @@ KvTypeOption = Annotated[KvType, typer.Option(case_sensitive=False, help="The fo
 DeviceOption = Annotated[
     str | None, typer.Option(metavar="INDEX|NAME", help="One of `vkinfer devices`, by its index or part of its name.")
 ]
+DevicesOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="INDEX|NAME", help="One of `vkinfer devices`, by its index or part of its name. 0,1 splits the model."
+    ),
+]
+TensorSplitOption = Annotated[
+    str | None,
+    typer.Option(metavar="N,...", help="Each device's share of the layers, such as 3,1.  [default: by free memory]"),
+]
 
 
 def _size(text: str) -> int:
@@ -102,8 +112,9 @@ class LoadFlags:
 
     ctx: CtxOption = None
     kv_type: KvTypeOption = KvType.F16
-    device: DeviceOption = None
+    device: DevicesOption = None
     max_memory: MaxMemoryOption = None
+    tensor_split: TensorSplitOption = None
     chat_template: TemplateOption = None
     speculate: SpeculateOption = False
     draft: DraftOption = None
@@ -118,6 +129,7 @@ class LoadFlags:
         template = None if self.chat_template is None else _read_template(self.chat_template)
         settings = LoadSettings(self.ctx, self.kv_type.value, self.max_memory, parallel, self.speculate, template)
         settings = replace(settings, adapters=tuple(map(parse_adapter, self.lora or ())))
+        settings = replace(settings, tensor_split=shares_of(self.tensor_split))
         return replace(settings, mmproj=False if self.no_mmproj else self.mmproj or pictures)
 
     def with_draft(self, settings: LoadSettings) -> LoadSettings:
@@ -135,6 +147,10 @@ class LoadFlags:
         from vkinfer import loading
 
         return loading.load_model(open_file(name), self.with_draft(settings), self.device, bars)
+
+
+def shares_of(tensor_split: str | None) -> tuple[float, ...] | None:
+    return None if tensor_split is None else parse_shares(tensor_split)
 
 
 def open_file(name: str | None) -> "GgufFile":

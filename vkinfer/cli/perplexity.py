@@ -12,7 +12,16 @@ import typer
 
 from vkinfer.cli.completion import model_names
 from vkinfer.cli.inputs import read_text
-from vkinfer.cli.loading import DeviceOption, KvType, KvTypeOption, MaxMemoryOption, ModelArgument, open_file
+from vkinfer.cli.loading import (
+    DevicesOption,
+    KvType,
+    KvTypeOption,
+    MaxMemoryOption,
+    ModelArgument,
+    TensorSplitOption,
+    open_file,
+    shares_of,
+)
 from vkinfer.cli.progress import bars
 from vkinfer.cli.terminal import write
 from vkinfer.engine.settings import LoadSettings
@@ -40,8 +49,9 @@ def perplexity(
     chunks: Annotated[int | None, typer.Option(metavar="N", min=1, help="Score only the first N chunks.")] = None,
     output: Annotated[Output, typer.Option("--output", "-o", help="How to print the results.")] = Output.TEXT,
     kv_type: KvTypeOption = KvType.F16,
-    device: DeviceOption = None,
+    device: DevicesOption = None,
     max_memory: MaxMemoryOption = None,
+    tensor_split: TensorSplitOption = None,
 ) -> None:
     """Measure how well a model predicts a text."""
     from vkinfer.loading import load_model
@@ -49,7 +59,7 @@ def perplexity(
 
     if ctx < LEAST_CONTEXT:
         raise VkinferError(f"A chunk needs at least {LEAST_CONTEXT} tokens, not {ctx}. Raise -c.")
-    text = read_text(file)
+    shares, text = shares_of(tensor_split), read_text(file)
     files = [open_file(name) for name in (model, against) if name is not None]
     if against is not None:
         require_comparable(*files)
@@ -57,7 +67,8 @@ def perplexity(
         loaded = []
         for each in files:
             share = max_memory and max_memory * each.size // sum(other.size for other in files)
-            loaded.append(stack.enter_context(load_model(each, LoadSettings(ctx, kv_type.value, share), device, bars)))
+            settings = LoadSettings(ctx, kv_type.value, share, tensor_split=shares)
+            loaded.append(stack.enter_context(load_model(each, settings, device, bars)))
         result = measure_perplexity(loaded[0], text, chunks, bars, *loaded[1:])
     write(_as_json(result) if output == Output.JSON else _as_text(result))
 

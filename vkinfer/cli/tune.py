@@ -28,6 +28,7 @@ def tune(
 ) -> None:
     """Find and keep the fastest tiles for a model."""
     from vkinfer.engine.steps import DECODE_ROWS
+    from vkinfer.gpu.device import find_device
     from vkinfer.loading import load_model
     from vkinfer.measure import tune as tuning
 
@@ -37,6 +38,7 @@ def tune(
     file = open_file(model)
     trained = file.metadata.integer(f"{file.metadata.string('general.architecture')}.context_length", tuning.CONTEXT)
     settings = LoadSettings(ctx or max(least, min(tuning.CONTEXT, trained)), kv_type.value, max_memory, parallel)
+    find_device(device)  # which refuses several
     with load_model(file, settings, device, bars) as loaded:
         write(_ROW.format("step", "layer", "ms before", "ms after", "wrong", "tile"))
         most = loaded.engine.scheduler.limits.parallel

@@ -113,7 +113,7 @@ class DraftModel:
 
 def draft_price(draft: Runner, target: Runner) -> float:
     """An estimate of a draft token's cost, as a share of the target's decode step."""
-    cached = target.plan.expert_cache.bytes if target.plan.expert_cache else 0
+    cached = sum(plan.expert_cache.bytes for plan in target.plan.segments or [target.plan] if plan.expert_cache)
     return _OVERHEAD + draft.plan.weights / max(target.plan.weights + cached, draft.plan.weights)
 
 

@@ -33,7 +33,7 @@ class Embedder(Model):
 
     def __init__(self, runner: EncoderRunner, metadata: Metadata) -> None:
         """Once it is made, the model owns the runner and its device, and closes them."""
-        self.runner, self.device, network = runner, runner.device, runner.network
+        self.runner, self.devices, network = runner, [runner.device], runner.network
         self.ctx, self.vocabulary, self.parallel = runner.plan.ctx, network.vocabulary, runner.plan.limits.parallel
         self.prompter = Prompter(metadata, None, self.ctx, False)
         self._framer = Framer(metadata, self.tokenizer, self.ctx)

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from vkinfer.engine.drafts import Drafter
 from vkinfer.engine.generation import Generation, Piece
-from vkinfer.engine.runner import MOST_QUEUED, Queued, Recorded, Runner, Wish
+from vkinfer.engine.runner import Queued, Recorded, Runner, Wish
 from vkinfer.engine.scheduler import Batch, NoMemory, Scheduler
 from vkinfer.engine.sequence import Sequence
 from vkinfer.engine.speculation import Speculation
 from vkinfer.engine.steps import all_shapes, decode_shape, most_outputs, prefill_shape, scoring_shape, shape_of
 from vkinfer.errors import VkinferError
+from vkinfer.gpu.device import Device
 from vkinfer.gpu.transfer import download
 from vkinfer.ops.attention import SHALLOW
 from vkinfer.ops.batch import StepShape
@@ -133,7 +134,9 @@ class Engine:
                     if lengths := speculation.lengths(room):  # a draft follows the last token, so that must be known
                         return self._retire() if self._in_flight else self._verify(speculation, list(room), lengths)
                 # A new request or a new mask waits for all that is queued, so only short steps are queued deeply.
-                while len(self._in_flight) < (MOST_QUEUED if all(step.patient for step in self._in_flight) else 2):
+                while len(self._in_flight) < self.runner.most_queued - any(
+                    not step.patient for step in self._in_flight
+                ):
                     if (batch := self.scheduler.schedule()) is None:
                         break
                     self._queue(batch)
@@ -337,10 +340,10 @@ class Engine:
         yield
         self._torn = False
 
-    def _wait(self, submission: int) -> None:
+    def _wait(self, device: Device, submission: int) -> None:
         """Waits for the GPU. This is where Ctrl-C nearly always comes, and here it costs nothing that is cached."""
         self._torn = False
-        self.runner.device.wait(submission)
+        device.wait(submission)
         self._torn = True
 
 

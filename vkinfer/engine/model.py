@@ -29,6 +29,7 @@ from vkinfer.engine.shared_cache_head import SharedCacheHead
 from vkinfer.engine.stream import Stream
 from vkinfer.errors import PromptTooLong, VkinferError
 from vkinfer.files.metadata import Metadata
+from vkinfer.gpu.device import Device
 from vkinfer.ops.arithmetic import round_up
 from vkinfer.ops.sample import Sampling, pack_biases
 from vkinfer.pictures.views import Span
@@ -54,11 +55,11 @@ class Model:
         draft: Runner | None = None,
         no_pictures: str = NO_PROJECTOR,
     ) -> None:
-        """Once it is made, the model owns the runners and their device, and closes them.
+        """Once it is made, the model owns the runners and their devices, and closes them.
 
         `no_pictures` says why the runner reads none, if it doesn't.
         """
-        self.device, plan = runner.device, runner.plan
+        self.devices, plan = [each.device for each in runner.runners], runner.plan
         self._guard = Guard(partial(_release, runner, draft))
         weakref.finalize(self, self._guard.close).atexit = False  # the guard sees to that
         self.ctx, self.vocabulary = plan.ctx, runner.network.vocabulary
@@ -70,6 +71,15 @@ class Model:
         self.prompter = Prompter(metadata, settings.chat_template, plan.ctx, keeps_snapshots, cutter)
         self.engine = Engine(runner, _drafter(runner, draft) if draft or settings.speculate else None)
         self._turn = 0  # counts the uses of the context, so that an overtaken generation notices
+
+    @property
+    def device(self) -> Device:
+        """The device, or the last of several."""
+        return self.devices[-1]
+
+    @property
+    def device_name(self) -> str:
+        return " and ".join(device.description.name for device in self.devices)
 
     @property
     def plan(self) -> Plan:
@@ -330,7 +340,8 @@ class Model:
 
     def _require_usable(self) -> None:
         self._guard.require_open()
-        self.device.require_usable()
+        for device in self.devices:
+            device.require_usable()
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         """Returns the ids as a list, if they fit the vocabulary and the context. Kernels check no bounds."""
@@ -367,4 +378,5 @@ def _drafter(runner: Runner, draft: Runner | None) -> Drafter:
 def _release(runner: Runner, draft: Runner | None) -> None:
     for each in filter(None, (runner, draft)):
         each.close()
-    runner.device.close()
+    for each in runner.runners:
+        each.device.close()

@@ -14,13 +14,10 @@ class Page:
     """
 
     pool: "PagePool"
-    memory: Buffer
+    memory: tuple[Buffer, ...]
+    """Its part on each of the model's devices."""
     users: int = 0
     holders: int = 0
-
-    @property
-    def address(self) -> int:
-        return self.memory.address
 
     def use(self) -> "Page":
         self.pool.in_use += not self.users
@@ -54,7 +51,7 @@ class PagePool:
     `grow` gives some more, and none at all once there is no more.
     """
 
-    def __init__(self, capacity: int, grow: Callable[[], list[Buffer]]) -> None:
+    def __init__(self, capacity: int, grow: Callable[[], list[tuple[Buffer, ...]]]) -> None:
         self.capacity, self._grow = capacity, grow
         self.pages: list[Page] = []
         self.free: list[Page] = []

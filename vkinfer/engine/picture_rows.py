@@ -17,7 +17,7 @@ from vkinfer.pictures.views import Span, View
 
 _PAGE = 64  # tokens whose embeddings lie together
 _KEPT_BYTES = 256 << 20
-_STEPS_IN_USE = 4  # more than can be queued
+_STEPS_IN_USE = 4  # more than can be queued on one device
 
 _Key = tuple[str | None, bytes]
 
@@ -27,9 +27,11 @@ class PictureRows:
 
     Embeddings are read once or twice, so they stay in host memory, where steps read them. The latest are kept for a
     prompt that has the same picture after other words. As in the prefix cache, different salts share nothing.
+
+    A step is written once for each of the model's `devices`.
     """
 
-    def __init__(self, encoder: PictureEncoder) -> None:
+    def __init__(self, encoder: PictureEncoder, devices: int = 1) -> None:
         self.encoder, self.mode = encoder, encoder.tower.mode
         self.encoded = 0
         """How many views have gone through the tower."""
@@ -38,7 +40,7 @@ class PictureRows:
         self._host = self._resources.enter_context(closing(Arena(encoder.device, host=True)))
         self._kept: OrderedDict[_Key, list[Buffer]] = OrderedDict()
         self._free: list[Buffer] = []
-        self._in_use: deque[set[_Key]] = deque(maxlen=_STEPS_IN_USE)
+        self._in_use: deque[set[_Key]] = deque(maxlen=(_STEPS_IN_USE + devices - 1) * devices)
 
     def close(self) -> None:
         self._resources.close()

@@ -5,15 +5,17 @@ It is settled before any memory is allocated, and everything on the device comes
 
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from vkinfer.arch.segment import Segment
 from vkinfer.engine.expert_plan import CachePlan, cached_bytes
 from vkinfer.engine.scheduler import Limits
 from vkinfer.engine.steps import DECODE_ROWS, MOST_PARALLEL, MOST_PROMPTS, PREFILL_ROWS, at_least, most_outputs
 from vkinfer.engine.survey import Pools, Survey
 from vkinfer.errors import VkinferError
 from vkinfer.gpu.capabilities import Capabilities
-from vkinfer.gpu.description import Kind
+from vkinfer.gpu.description import Description, Kind
 from vkinfer.gpu.physical import PhysicalDevice
 from vkinfer.ops.arithmetic import power_of_two_from
 from vkinfer.ops.weights import Use
@@ -36,14 +38,17 @@ class Budget:
     """Host memory that the GPU can read; None where the driver's figure means nothing."""
 
     @staticmethod
-    def of(physical: PhysicalDevice, cap: int | None) -> "Budget":
+    def of(physical: PhysicalDevice, cap: int | None, beside: Sequence[Description] = ()) -> "Budget":
+        """The devices `beside` it get as much of the host's memory, and of its own if they are the same GPU."""
         own, other = physical.available_memory()
+        own //= 1 + sum(each.uuid == physical.description.uuid for each in beside)
         if cap is not None and cap <= 0:
             raise VkinferError(f"The most memory to use must be above 0, not {cap}.")
         device = max(0, min(own - DRIVER_BYTES, own if cap is None else cap))
         if physical.description.kind == Kind.CPU:
             return Budget(device, None)
-        return Budget(device, own - DRIVER_BYTES - device if physical.description.shares_host_memory else other)
+        shared = physical.description.shares_host_memory
+        return Budget(device, own - DRIVER_BYTES - device if shared else other // (1 + len(beside)))
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,10 @@ class Plan:
     """The bytes that a vision tower takes, with its working memory. They were taken from the budget beforehand."""
     expert_cache: CachePlan | None = None
     """If there is one, `scratch` has all the memory that is spare, and the cache uses what a step doesn't."""
+    segments: tuple["Plan", ...] = ()
+    """If the model is split over several devices, the plan on each. The figures above are then their sums."""
+    segment: Segment | None = None
+    """In one of those plans, the part of the model that it is for."""
 
     @property
     def working(self) -> int:

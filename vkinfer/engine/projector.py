@@ -45,6 +45,8 @@ class Projector:
     scratch: int
     """A bound on the bytes that encoding the largest view takes."""
     whole_pictures: bool
+    layers: int
+    """How many of the model's first layers have embeddings added to their results."""
 
     @classmethod
     def of(cls, file: GgufFile, model: GgufFile, memory: int) -> "Projector":
@@ -101,7 +103,8 @@ class Projector:
         floats = 14 * round_up(source.hidden_size, GROUP) + 5 * hidden // 2 + 3 * pixels
         results = tower.most_tokens * tower.mode.levels * round_up(source.model_width, GROUP)
         scratch = (16 << 20) + 4 * (round_up(tower.most_patches, PAGE) * floats + results)
-        return cls(file, model, tower.most_tokens, sum(sizes), scratch, tower.mode.both_ways != "nowhere")
+        whole_pictures, layers = tower.mode.both_ways != "nowhere", tower.mode.levels - 1
+        return cls(file, model, tower.most_tokens, sum(sizes), scratch, whole_pictures, layers)
 
 
 def open_projector(

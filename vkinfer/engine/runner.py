@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from vkinfer.arch.decoder import Decoder
 from vkinfer.engine.kv_manager import KvManager
 from vkinfer.engine.ngram_lookups import NgramLookups
-from vkinfer.engine.page_memory import PageMemory
-from vkinfer.engine.pages import Page, PagePool
+from vkinfer.engine.page_memory import paged_cache
+from vkinfer.engine.pages import Page
 from vkinfer.engine.picture_rows import PictureRows
 from vkinfer.engine.plan import Plan
 from vkinfer.engine.scheduler import Batch, Work
@@ -33,7 +33,7 @@ from vkinfer.ops.expert_slots import borrow
 from vkinfer.ops.heads import LONG_ROPE
 from vkinfer.ops.sample import SAMPLING_STAGES, Mailboxes, Sampling, sample
 from vkinfer.ops.step import Rows, Step, kernels_by_problem
-from vkinfer.ops.weights import Use, WeightLoader
+from vkinfer.ops.weights import Use
 from vkinfer.ops.workspace import Workspace
 from vkinfer.progress import Progress, silent
 
@@ -41,6 +41,9 @@ MOST_QUEUED = 3
 """How many steps may be queued, with the one that the host waits for. The others keep the GPU busy meanwhile."""
 _LEAST_DEPTH = 2048  # up to here, attention is a small part of a step
 _ANY_TOKEN = Sampling(temperature=0, seed=0).pack(1)
+
+Wait = Callable[[Device, int], None]
+"""Stands in for `Device.wait`."""
 
 
 class Wish(NamedTuple):
@@ -77,6 +80,7 @@ class Queued:
     """A step on its way. A long one is several submissions, which are made as the earlier ones finish."""
 
     mailboxes: Mailboxes
+    draws: Sequence[Draw]
     unsubmitted: deque[list[Handle]]
     complete: Callable[[], None] | None = None
     """Writes the part of its description that needs the tokens of earlier steps. It waits on the host until then."""
@@ -89,6 +93,9 @@ class Runner:
     A prediction head's runner is given that of its `model`. It closes the `pictures` that it is given.
     """
 
+    most_queued = MOST_QUEUED
+    _part = -1  # which part of a page is on its device
+
     def __init__(
         self,
         survey: Survey,
@@ -97,6 +104,7 @@ class Runner:
         progress: Progress = silent,
         model: "Runner | None" = None,
         pictures: PictureRows | None = None,
+        kv: KvManager | None = None,
     ) -> None:
         self.device, self.plan, self.progress, self._model, self.pictures = device, plan, progress, model, pictures
         self._recorded: dict[StepShape, Recorded] = {}
@@ -116,37 +124,29 @@ class Runner:
                     return host.allocate(size)
                 return lasting.allocate(size)
 
-            loader = WeightLoader(allocate, survey.part_bytes)
+            loader = survey.loader(allocate)
             survey.file.require_unchanged()
             self.network: Decoder = survey.build(loader, model.network if model else None)
             if pictures:
                 self.network.pictures = resources.enter_context(closing(pictures)).mode
-            self._lookups = self.network.ngrams and NgramLookups(self.network.ngrams, survey.file)
+            self.lookups = NgramLookups(self.network.ngrams, survey.file) if self.network.ngrams else None
             self.workspace = Workspace(device, lasting, arena(plan.scratch))
             self.expert_cache = None
             if cached := plan.expert_cache:
                 memory = borrow(self.workspace.scratch, cached.bytes, survey.part_bytes)
                 self.expert_cache = ExpertCache(loader.mixtures[: cached.layers], memory, loader, host)
                 resources.callback(self.expert_cache.close)
+            self.kv = kv or resources.enter_context(paged_cache({device: survey.layout}, plan.pools))
 
-            def pool(size: int, capacity: int) -> PagePool:
-                return PagePool(capacity, resources.enter_context(closing(PageMemory(device, size, capacity))).grow)
-
-            layout, limits = survey.layout, plan.limits
-            self.kv = KvManager(
-                pool(layout.page, plan.pools.pages),
-                pool(layout.window_page, plan.pools.window_pages) if layout.window_page else None,
-                pool(layout.state, plan.pools.states) if layout.state else None,
-                layout.window,
-            )
+            limits = plan.limits
             draws = most_outputs(limits.parallel)
             size = max(self._layout(shape).size for shape in all_shapes(limits, plan.ctx, speculate=True))
-            self._description, self._last_sampled = lasting.allocate(size), lasting.allocate(4 * limits.parallel)
+            self._description, self.last_sampled = lasting.allocate(size), lasting.allocate(4 * limits.parallel)
             if model:
                 self._drafted_states = lasting.allocate(model.network.layout.hidden_state * limits.parallel)
             self._staging = [
                 _Staging(host.allocate(size), Mailboxes(host, draws, self.network.vocabulary), {})
-                for _ in range(MOST_QUEUED)
+                for _ in range(self.most_queued)
             ]
             self._turns = cycle(self._staging)
 
@@ -156,8 +156,13 @@ class Runner:
             self._resources = resources.pop_all()
 
     @property
+    def runners(self) -> Sequence["Runner"]:
+        """The runner on each of the model's devices."""
+        return [self]
+
+    @property
     def expert_caches(self) -> list[ExpertCache]:
-        return [self.expert_cache] if self.expert_cache else []
+        return [each.expert_cache for each in self.runners if each.expert_cache]
 
     def close(self) -> None:
         self._resources.close()
@@ -166,12 +171,8 @@ class Runner:
         """A step's stages, and where they leave the logits. Its work is estimated for `depth`, or else the worst."""
         depth = self.plan.ctx if depth is None else depth
         self.workspace.scratch.rewind()  # steps run one after the other, so they all use the same memory
-        step = Step(
-            self.workspace, self._layout(shape), self._description, self._last_sampled, depth, self.expert_cache
-        )
-        logits = self.network.forward(step)
-        if shape.sampled:
-            sample(step, logits)
+        step = Step(self.workspace, self._layout(shape), self._description, self.last_sampled, depth, self.expert_cache)
+        logits = self._forward(step)
         if self.expert_cache:
             self.expert_cache.complete(step)
         return step, logits
@@ -193,7 +194,15 @@ class Runner:
         return self._recorded[shape]
 
     def queue(self, batch: Batch, recorded: Recorded, wishes: Sequence[Wish] = ()) -> Queued:
-        """Sends a batch to the GPU, without waiting. Fewer than `MOST_QUEUED` steps may be on their way already."""
+        """Sends a batch to the GPU, without waiting. Fewer than `most_queued` steps may be on their way already."""
+        queued = self.describe(batch, recorded, wishes)
+        if self.lookups:
+            self.lookups.expect(queued.draws, queued.mailboxes)
+        self.submit(queued)
+        return queued
+
+    def describe(self, batch: Batch, recorded: Recorded, wishes: Sequence[Wish]) -> Queued:
+        """Writes a batch's description, and lists the command buffers that run it."""
         staging, works, size = next(self._turns), [*batch.decodes, *batch.prompts], recorded.layout.size
         if not wishes and recorded.layout.shape.sampled:  # the kernels for a lone row of logits count on having one
             wishes = [Wish(0, 0, _ANY_TOKEN)]
@@ -210,9 +219,8 @@ class Runner:
         if self.pictures:
             self.pictures.write(works, recorded.layout, staging.description)
         complete = None
-        if self._lookups:
-            complete = self._lookups.write(works, recorded.layout.part(staging.description, "n-grams").view())
-            self._lookups.expect(draws, staging.mailboxes)
+        if self.lookups:
+            complete = self.lookups.write(works, recorded.layout.part(staging.description, "n-grams").view())
 
         if size not in staging.uploads:
             upload = Copy(staging.description.part(0, size), self._description)
@@ -221,26 +229,35 @@ class Runner:
         before = staging.uploads[size].command_buffers
         if batch.copies:
             self._close_copies(staging)
-            copies = [Stage("copy page", [Copy(source.memory, target.memory)]) for source, target in batch.copies]
+            parts = ((source.memory[self._part], target.memory[self._part]) for source, target in batch.copies)
+            copies = [Stage("copy page", [Copy(source, target)]) for source, target in parts if source.size]
             staging.copies = Program(self.device, copies)
             before = [*staging.copies.command_buffers, *before]
+        return Queued(staging.mailboxes, draws, deque([[*before, first], *([commands] for commands in rest)]), complete)
 
-        queued = Queued(staging.mailboxes, deque([[*before, first], *([commands] for commands in rest)]), complete)
+    def submit(self, queued: Queued) -> None:
         self._backlog.append(queued)
         self._feed()
-        return queued
 
     def draw_again(self, batch: Batch, recorded: Recorded, wishes: Sequence[Wish]) -> Queued:
         """Sample from rows that the last step, which verified this batch, left alone."""
         assert recorded.sampler is not None
         return self.queue(replace(batch, copies=[]), recorded._replace(program=recorded.sampler), wishes)
 
-    def wait(self, queued: Queued, wait: Callable[[int], None] | None = None) -> None:
-        """Return once the step has run. `wait` stands in for the device's."""
-        while queued.unsubmitted or (self._submitted and self._submitted[0] <= queued.submission):
-            (wait or self.device.wait)(self._submitted[0])
-            self._submitted.popleft()
-            self._feed()
+    def wait(self, queued: Queued, wait: Wait | None = None) -> None:
+        """Return once the step has run."""
+        while not self.has_run(queued):
+            self.advance(wait)
+
+    def has_run(self, queued: Queued) -> bool:
+        """Whether the step has been seen to finish."""
+        return not queued.unsubmitted and not (self._submitted and self._submitted[0] <= queued.submission)
+
+    def advance(self, wait: Wait | None = None) -> None:
+        """Waits for the oldest submission, and makes the next."""
+        (wait or Device.wait)(self.device, self._submitted[0])
+        self._submitted.popleft()
+        self._feed()
 
     def abandon(self) -> None:
         """Drop the work that the GPU hasn't been given yet, and wait for the rest."""
@@ -261,6 +278,12 @@ class Runner:
                 program.close()
         while self._shallower:
             self._shallower.popitem()[1].close()
+
+    def _forward(self, step: Step) -> Rows:
+        logits = self.network.forward(step)
+        if step.shape.sampled:
+            sample(step, logits)
+        return logits
 
     def _program(self, recorded: Recorded, works: list[Work]) -> Program:
         """Chooses the recording of a step that suits the batch's depth.
@@ -300,7 +323,7 @@ class Runner:
         return self.network.batch_layout(shape, divide_up(self.plan.ctx, PAGE), windows, splits)
 
     def _chunk(self, work: Work) -> Chunk:
-        sequence, windowed = work.sequence, work.sequence.window_pages
+        sequence, windowed, part = work.sequence, work.sequence.window_pages, self._part
         place = position = work.start
         if self.network.reads_model_cache:  # all along a draft, it sees the same keys from just after them
             place, position = sequence.computed - 1, sequence.computed
@@ -308,9 +331,9 @@ class Runner:
             work.tokens,
             place,
             position + LONG_ROPE * sequence.long_rope,
-            [page.address for page in sequence.pages],
-            [0] * next(iter(windowed), 0) + [page.address for page in windowed.values()],
-            [state.address for state in (sequence.state, *sequence.draft_states)] if sequence.state else [],
+            [page.memory[part].address for page in sequence.pages],
+            [0] * next(iter(windowed), 0) + [page.memory[part].address for page in windowed.values()],
+            [each.memory[part].address for each in (sequence.state, *sequence.draft_states)] if sequence.state else [],
             self._hidden_states(work) if self.network.keeps_hidden_states and sequence.pages else (),
         )
 
@@ -323,7 +346,7 @@ class Runner:
         places = range(work.start, work.start + len(work.tokens))
 
         def kept(pages: list[Page], place: int) -> int:
-            return pages[place // PAGE].address + layout.hidden_state_offset(place)
+            return pages[place // PAGE].memory[self._part].address + layout.hidden_state_offset(place)
 
         if not self._model:
             return [(0, kept(sequence.pages, place)) for place in places]

@@ -32,6 +32,8 @@ class Limits:
     """The length beyond which LongRoPE has other factors, for all of a sequence's positions."""
     whole_pictures: bool = False
     """Whether a picture's tokens see each other, so that one step must have all of them. No picture exceeds `rows`."""
+    micro_batches: int = 1
+    """How many groups of decoding sequences take turns, so that each of several devices has one to work on."""
 
 
 class Work(NamedTuple):
@@ -74,6 +76,7 @@ class Scheduler:
         self.preemptions = 0
         self._free_slots = list(range(limits.parallel))[::-1]
         self._scored_last = False
+        self._turn = 0
         self._followers: dict[Sequence, tuple[Sequence, int]] = {}  # who waits for whom to compute how many tokens
 
     def add(self, sequence: Sequence) -> None:
@@ -100,7 +103,7 @@ class Scheduler:
             for sequence in [each for each in self.running if self._needs_long_rope(each) and not each.long_rope]:
                 self._preempt(sequence)
             self.admit()
-            rows = dict.fromkeys(filter(_can_decode, self.running), 1)
+            rows = dict.fromkeys(self._micro_batch(), 1)
             rows |= self._share_among_prompts(len(rows))
             rows = self._keep_pictures_whole(rows) if self.limits.whole_pictures else rows
             rows = self._scoring_turn(bool(rows)) or rows
@@ -213,6 +216,16 @@ class Scheduler:
             return span.end - start
         return min(count, span.start - start)
 
+    def _micro_batch(self) -> list[Sequence]:
+        """The sequences that decode in the next step. A group with none yields its turn, unless a prompt can use it."""
+        decoding = [each for each in self.running if not each.in_prefill]
+        groups = 1 if self._scored_last else self.limits.micro_batches  # scoring would take one group's every turn
+        for _ in range(groups):
+            self._turn = (self._turn + 1) % groups
+            if (group := list(filter(_can_decode, decoding[self._turn :: groups]))) or decoding != self.running:
+                break
+        return group
+
     def _keep_pictures_whole(self, rows: dict[Sequence, int]) -> dict[Sequence, int]:
         """The oldest prompt gets what it needs, and the others sit out where that leaves them too little room."""
         if not (prompts := [sequence for sequence in rows if sequence.in_prefill]):
@@ -319,4 +332,4 @@ class Scheduler:
 
 def _can_decode(sequence: Sequence) -> bool:
     """Whether a sequence can take a decode row. One whose mask isn't ready sits out, rather than stall the others."""
-    return not sequence.in_prefill and sequence.length < sequence.limit and not (sequence.lockstep and sequence.pending)
+    return sequence.length < sequence.limit and not (sequence.lockstep and sequence.pending)

@@ -13,6 +13,8 @@ from vkinfer.errors import VkinferError
 if TYPE_CHECKING:
     from vkinfer.files.gguf import GgufFile
 
+_SHARE = r" *(\d+(\.\d*)?|\.\d+) *"
+
 
 @dataclass(frozen=True)
 class LoadSettings:
@@ -20,7 +22,7 @@ class LoadSettings:
     """How many tokens the context holds. 0 is all of the model's length that fits, and None up to 32,768 of it."""
     kv_type: str = "f16"
     max_memory: int | None = None
-    """The most bytes of device memory to use."""
+    """The most bytes of memory to use on each device."""
     parallel: int | None = 1
     """How many sequences can be generated at once. None is as many as suit the device."""
     speculate: bool = False
@@ -32,6 +34,8 @@ class LoadSettings:
     """The projector that reads pictures: a file, or True for the model's own. None takes that only if there is one."""
     adapters: tuple[tuple[Path, float], ...] = ()
     """LoRA adapters, each with its scale."""
+    tensor_split: tuple[float, ...] | None = None
+    """Each device's share of the layers. With None, the shares follow their free memory."""
 
     def __post_init__(self) -> None:
         for value, kind, rule in (
@@ -56,6 +60,16 @@ def parse_size(text: str) -> int:
     if not match:
         raise VkinferError(f"{text!r} is not a size such as 6G or 500MiB.")
     return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+
+
+def parse_shares(given: object) -> tuple[float, ...]:
+    """The devices' shares of a model's layers, from a text such as 3,1 or from a list of numbers."""
+    shares = given
+    if isinstance(given, str) and re.fullmatch(rf"{_SHARE}(,{_SHARE})*", given, re.ASCII):
+        shares = [float(share) for share in given.split(",")]
+    if not isinstance(shares, list | tuple) or not all(isinstance(n, Real) and 0 < float(n) < 1e15 for n in shares):
+        raise VkinferError(f"The tensor split must be a number above 0 for each device, such as 3,1, not {given!r}.")
+    return tuple(map(float, shares))
 
 
 def parse_adapter(given: object) -> tuple[Path, float]:

@@ -26,6 +26,8 @@ class Update:
     """What one adapter adds to one matrix: `up @ down`."""
 
     origin: Path
+    layer: str
+    """GGUF's name for the layer."""
     name: str
     """The adapter's own name for the matrix."""
     down: NDArray[np.float16]
@@ -56,7 +58,8 @@ def read_adapters(adapters: Iterable[tuple[Path, float]], model: GgufFile) -> Up
             raise VkinferError(f"The adapter {path} changes nothing. Give one that has been trained.")
         for layer, name, down, up in found:
             with np.errstate(over="ignore"):
-                update = Update(path, name, down.astype(np.float16), (up * np.float64(scale)).astype(np.float16))
+                factors = down.astype(np.float16), (up * np.float64(scale)).astype(np.float16)
+            update = Update(path, layer, name, *factors)
             if not (np.isfinite(update.down).all() and np.isfinite(update.up).all()):
                 raise update.refusal("by values that are NaN or too large. Check the file and its scale")
             updates.setdefault(layer, []).append(update)

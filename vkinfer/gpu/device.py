@@ -11,7 +11,7 @@ from vkinfer.gpu.description import Description
 from vkinfer.gpu.physical import physical_devices
 from vkinfer.gpu.pipelines import Pipelines
 from vkinfer.gpu.process import claim_vulkan, forked
-from vkinfer.gpu.ranking import choose
+from vkinfer.gpu.ranking import choose, choose_several
 
 DEADLINE_SECONDS = 60
 """How long the queue may stand still before the device counts as lost. A submission should take under a second."""
@@ -23,6 +23,11 @@ _CPU_PATIENCE = 20  # a driver that runs on the CPU gets this many times as long
 
 def find_device(wanted: int | str | None) -> Description:
     return choose([physical.description for physical in physical_devices()], wanted)
+
+
+def find_devices(wanted: int | str | None) -> list[Description]:
+    """The devices that a list such as "0,1" names, or else the one that `find_device` gives."""
+    return choose_several([physical.description for physical in physical_devices()], wanted)
 
 
 class Device:
@@ -64,7 +69,7 @@ class Device:
         self._hung = self._interrupted = self._closed = False
 
         # A token costs one submit and one wait, so their structures are built once.
-        self._value, self._commands = ffi.new("uint64_t[1]"), ffi.new("VkCommandBuffer[4]")
+        self._value, self._commands = ffi.new("uint64_t[1]"), ffi.new("VkCommandBuffer[8]")
         signal = vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=self._value)
         self._submit = vk.VkSubmitInfo(pNext=signal, pCommandBuffers=self._commands, pSignalSemaphores=self._timeline)
         self._wait = vk.VkSemaphoreWaitInfo(pSemaphores=self._timeline, pValues=self._value)
@@ -98,6 +103,15 @@ class Device:
     def wait(self, submission: int) -> None:
         """Return once that submission has finished. Raises `DeviceLost` if the queue stands still for too long."""
         self._wait_for(submission, DEADLINE_SECONDS)
+
+    def has_finished(self, submission: int) -> bool:
+        """Whether that submission has finished. It doesn't wait."""
+        self.require_usable()
+        self._value[0] = submission
+        self._check(result := lib.vkWaitSemaphores(self.handle, ffi.addressof(self._wait), 0))
+        if not result:
+            self._finished = max(self._finished, submission)
+        return not result
 
     def finish(self) -> None:
         """Wait for the queue without raising, even on a lost device: the step before anything is destroyed."""

@@ -40,9 +40,29 @@ def choose(devices: Sequence[Description], wanted: int | str | None) -> Descript
     for device in rank(devices):
         if name == str(device.index) or (name in device.name.casefold() and not _is_index(name, devices)):
             return device
+    if len(_items(devices, wanted)) > 1:
+        raise VkinferError(
+            f"'{wanted}' names several devices, and this takes one. Only a model that generates text can be split, "
+            "and not by check, tune or kernels, or in a server that has several models."
+        )
     known = "; ".join(f"{d.index}: {d.name}" + ("" if d.usable else " (too old)") for d in devices)
     what = "No device" if wanted is None else f"No device '{wanted}' that"
     raise VkinferError(f"{what} has Vulkan 1.2 with buffer device addresses. The devices are {known}.")
+
+
+def choose_several(devices: Sequence[Description], wanted: int | str | None) -> list[Description]:
+    """The device for each item of a list with commas. One may come several times."""
+    items = _items(devices, wanted)
+    if len(items) > 1 and not all(str(item).strip() for item in items):
+        raise VkinferError(f"'{wanted}' is not a list of devices, such as 0,1. Remove the spare comma.")
+    return [choose(devices, item) for item in items]
+
+
+def _items(devices: Sequence[Description], wanted: int | str | None) -> Sequence[int | str | None]:
+    """Splits the text at its commas, unless it is part of a device's name, which may have some."""
+    if not isinstance(wanted, str) or any(wanted.strip().casefold() in device.name.casefold() for device in devices):
+        return [wanted]
+    return wanted.split(",")
 
 
 def _is_index(name: str, devices: Sequence[Description]) -> bool:

@@ -43,6 +43,8 @@ class Trial:
     """
 
     def __init__(self, model: Model, rows: int, depth: int, decodes: bool) -> None:
+        if len(model.devices) > 1:
+            raise VkinferError("A model that is split over several devices can't be profiled. Name one with --device.")
         self._runner, self._warm_up = model.engine.runner, warm_up_seconds(model)
         self._scheduler, self._depth = model.engine.scheduler, depth
         self._settings = Sampling(seed=0).pack(model.vocabulary)
@@ -58,7 +60,7 @@ class Trial:
             sequence.prefill_end = depth if decodes else depth + each
         self._batch = replace(self._advance(dict.fromkeys(sequences, each)), copies=[])
         self._shape = shape_of(self._batch, self._scheduler.limits)
-        self._states = [sequence.state.memory for sequence in sequences if sequence.state]
+        self._states = [sequence.state.memory[0] for sequence in sequences if sequence.state]
         self._saved = [download(self._runner.device, state) for state in self._states]
 
     def build(self) -> Step:

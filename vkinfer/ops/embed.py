@@ -20,6 +20,13 @@ def embed(step: Step, table: Matrix, scale: float = 1, name: str = "residual", n
     return rows
 
 
+def note_tokens(step: Step) -> None:
+    """Writes each token's id to its page, on a device that samples but doesn't embed."""
+    threads, arguments = step.threads(128), (step.batch, step.part("rows"), step.last_sampled, *step.page_tables())
+    groups = (divide_up(step.shape.rows, threads),)
+    step.add("note tokens", Dispatch(kernel("note_tokens", THREADS=threads), groups, arguments))
+
+
 def add_positions(step: Step, table: Matrix, rows: Rows) -> None:
     _look_up(step, table, rows, 1, NOTES=False, POSITIONS=True)
 

@@ -1,5 +1,6 @@
 """Where each layer keeps what it has read: its part of every page of the KV cache, or of a recurrent state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vkinfer.ops.batch import PAGE
@@ -68,6 +69,12 @@ class CacheLayout:
     hidden_state: int = 0
     """If it isn't 0, each page ends in the last hidden states of its tokens, for a prediction head."""
     caches: list[KvCache] = field(default_factory=list)
+    holds: Callable[[str], bool] | None = None
+    """If the model is split, whether a block is on this device."""
+
+    def of(self, block: str) -> "CacheLayout":
+        """Where a block claims its parts. One that is on another device gets a layout that nothing uses."""
+        return CacheLayout(self.format) if self.holds and not self.holds(block) else self
 
     def kv_cache(self, heads: Heads) -> KvCache:
         size = PAGE * heads.bytes_per_position(self.format)

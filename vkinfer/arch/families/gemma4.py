@@ -29,8 +29,18 @@ _OF_KEYS_AND_VALUES = [f"attn_{name}.{kind}" for name in ("k", "v", "k_norm") fo
 
 def build(source: Source) -> Decoder:
     embeddings = LayerEmbeddings(source) if source.count("embedding_length_per_layer_input") else None
-    layers = build_layers(source, len(source.blocks) - source.count("attention.shared_kv_layers"), embeddings)
-    return Decoder(source, layers, scale=source.hidden_size**0.5, before=[embeddings] if embeddings else [])
+    own_caches = len(source.blocks) - source.count("attention.shared_kv_layers")
+    layers = build_layers(source, own_caches, embeddings)
+    # Later layers and the prediction head read the last cache of each kind, so all of those stay on one device.
+    last_of_kind = {slides: index for index, slides in enumerate(_sliding(source)[:own_caches])}
+    return Decoder(
+        source,
+        layers,
+        scale=source.hidden_size**0.5,
+        before=[embeddings] if embeddings else [],
+        first_blocks=[min(index, *last_of_kind.values()) for index in range(len(layers))],
+        carried={"layer embeddings": embeddings.table.columns} if embeddings else None,
+    )
 
 
 def build_layers(
@@ -44,7 +54,7 @@ def build_layers(
     caches: dict[bool, KvCache] = {}
     ropes: dict[bool, Rope] = {}
     layers = []
-    for index, slides in enumerate(source.in_pattern("attention.sliding_window_pattern", 6)):
+    for index, slides in enumerate(_sliding(source)):
         block, shares = source.blocks[index], index >= own_caches
         if slides:
             heads = windowed(source, read_heads(source, block, "_swa"), required=True)
@@ -73,6 +83,10 @@ def build_layers(
             layer[-1] = replace(layer[-1], scale=source.floats(f"{block}.layer_output_scale.weight", 1).item())
         layers.append(layer)
     return layers
+
+
+def _sliding(source: Source) -> list[bool]:
+    return source.in_pattern("attention.sliding_window_pattern", 6)
 
 
 def _beside_experts(source: Source, block: str, mlp: Block) -> Block:

@@ -41,7 +41,9 @@ class ShortConvolution:
         self.attn_norm = source.norm(f"{block}.attn_norm")
         self.in_proj = source.matrix(f"{layer}.in_proj", 3 * width, width)
         taps = source.floats(f"{layer}.conv.weight", width, source.size("shortconv.l_cache", largest=MOST_TAPS))
-        self.convolution = Convolution.load(source.loader, source.layout, taps, source.biases(f"{layer}.conv", width))
+        self.convolution = Convolution.load(
+            source.loader, source.layout.of(block), taps, source.biases(f"{layer}.conv", width)
+        )
         self.out_proj = source.matrix(f"{layer}.out_proj", width, width)
 
     def __call__(self, step: Step, x: Rows, into: Epilogue) -> None:

@@ -19,17 +19,18 @@ _GATING = Gating(sigmoid=True, normalized=False)
 
 def build(source: Source) -> Decoder:
     source.skip_keys("rope.dimension_count", "rope.freq_base")
-    layers: list[list[Sublayer]] = [[]]  # a decoder's layer begins with each block that looks at other tokens
-    for block in source.blocks:
+    layers: dict[int, list[Sublayer]] = {}  # a decoder's layer begins with each block that looks at other tokens
+    for index, block in enumerate(source.blocks):
         norm = _norm(source, f"{block}.attn_norm")
         if has_mamba(source, block):
-            layers.append([Residual(Mamba(source, block, norm))])
+            layers[index] = [Residual(Mamba(source, block, norm))]
         elif f"{block}.attn_output.weight" in source:
-            layers.append([Residual(SelfAttention(source, block, read_heads(source, block), Preparation(), norm=norm))])
+            heads = read_heads(source, block)
+            layers[index] = [Residual(SelfAttention(source, block, heads, Preparation(), norm=norm))]
         else:
             mlp = feed_forward(source, block, norm, Activation.SQUARED_RELU, _GATING, gated=False)
-            layers[-1].append(Residual(mlp))
-    return Decoder(source, [layer for layer in layers if layer], norm=_norm(source, "output_norm"))
+            layers.setdefault(max(layers, default=0), []).append(Residual(mlp))
+    return Decoder(source, list(layers.values()), norm=_norm(source, "output_norm"), first_blocks=list(layers))
 
 
 def _norm(source: Source, name: str) -> Norm:

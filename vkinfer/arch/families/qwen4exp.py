@@ -17,12 +17,14 @@ from vkinfer.arch.streams import HyperConnection, read_mixer
 
 
 def build(source: Source) -> Decoder:
-    layers, table = _layers(source, source.blocks), None
+    layers, first_blocks, table = _layers(source, source.blocks), list(range(len(source.blocks))), None
     if block := ngram_block(source):
-        memory = NgramMemory(source, block)
-        layers.insert(source.blocks.index(block), [memory])
-        table = memory.table
-    return Decoder(source, layers, mixer=read_mixer(source, "output_hc", injects=False), ngrams=table)
+        memory, index = NgramMemory(source, block), source.blocks.index(block)
+        layers.insert(index, [memory])
+        first_blocks.insert(index, index)
+        table = memory.table if source.layout.of(block) is source.layout else None  # it may be on another device
+    mixer = read_mixer(source, "output_hc", injects=False)
+    return Decoder(source, layers, mixer=mixer, ngrams=table, first_blocks=first_blocks)
 
 
 def build_head(source: Source, model: Decoder) -> Decoder:

@@ -52,6 +52,6 @@ def converse(
 
         from vkinfer.cli.chat.editor import confirm, typed_entries
 
-        say(f"Running on {current.loaded().device.description.name}. /help lists the commands.", dim=True)
+        say(f"Running on {current.loaded().device_name}. /help lists the commands.", dim=True)
         with closing(typed_entries()) as typed:
             ChatSession(current, system, settings, confirm, pictures).follow(typed, parse)

@@ -35,7 +35,7 @@ class CurrentModel:
         if self._refuses_pictures:
             raise VkinferError("--no-mmproj has left the projector out, so the model can't read pictures.")
         settings = replace(self._settings_for(self.file), mmproj=True)
-        open_projector(self.file, settings, self.loaded().device.description, bars)  # if there is none, all stays
+        open_projector(self.file, settings, self.loaded().devices[0].description, bars)  # if there is none, all stays
         self.close()
         self._model = load_model(self.file, settings, self._device, bars)
 

@@ -37,7 +37,7 @@ def _info(current: CurrentModel, conversation: Conversation) -> str:
         ("model", current.name),
         ("file", f"{file.path}, {byte_size(file.size)}"),
         ("architecture", file.metadata.string("general.architecture")),
-        ("device", model.device.description.name),
+        ("device", model.device_name),
         ("context", f"{model.ctx} tokens"),
         ("turns", str(len(conversation.turns))),
         ("system", textwrap.shorten(conversation.system, 80, placeholder=" ...") or "not set"),
