@@ -33,7 +33,7 @@ public struct LeftBytes
     Operand<16, 32, CoopMatMatrixUse.MatrixA> matrix;
 
     [ForceInline]
-    public __init(uint2 near, uint2 far) { matrix = fill<16, 32, CoopMatMatrixUse.MatrixA>(uint4(near.x, far.x, near.y, far.y)); }
+    public __init(uint2 near, uint2 far) { matrix = fill<16, 32, CoopMatMatrixUse.MatrixA>(uint4(near, far)); }
 }
 
 public struct RightBytes
@@ -53,7 +53,7 @@ public struct IntegerSums
 
     /// The thread's four values on line g + 8i, at places 2t, 2t + 1, 2t + 8 and 2t + 9.
     [ForceInline]
-    public int4 line(int i) { return { matrix[2 * i], matrix[2 * i + 1], matrix[2 * i + 4], matrix[2 * i + 5] }; }
+    public int4 line(int i) { return { matrix[4 * i], matrix[4 * i + 1], matrix[4 * i + 2], matrix[4 * i + 3] }; }
 
     [ForceInline, mutating]
     public void multiplyAdd(LeftBytes left, RightBytes right, uint thread)

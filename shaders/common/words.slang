@@ -9,11 +9,10 @@ public uint divideUp(uint value, uint divisor) { return (value + divisor - 1) / 
 public uint roundUp(uint value, uint multiple) { return divideUp(value, multiple) * multiple; }
 
 /// `value`, where the driver can't see it: it stays in a register, and a loop up to it stays a loop.
-/// For kernels whose workgroups are laid out in x and y alone.
 public uint opaque(uint value)
 {
     let workgroups = spirv_asm { result:$$uint3 = OpLoad builtin(NumWorkgroups:uint3); };
-    return value * workgroups.z;
+    return value * min(workgroups.z, 1);
 }
 
 // Slang takes a pointer to be aligned as its scalars are, and drivers would then split these into single words.

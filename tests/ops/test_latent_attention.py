@@ -154,6 +154,14 @@ def test_a_batch_on_matrices(name):
         assert check(Layer(rig, SMALL), *BATCHES[name]) < HALVES
 
 
+@pytest.mark.parametrize("kv_type", ["q8_0", "q4_0"])
+@pytest.mark.slow
+def test_a_quantized_cache_whose_keys_are_split(kv_type):
+    with open_rig(needs="coopmat") as rig:
+        force_matrices(rig, splits=3)
+        assert check(Layer(rig, SMALL, kv_type), *BATCHES["decode"]) < HALVES
+
+
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0", "q4_0"])
 @pytest.mark.parametrize("heads", [GLM, DEEPSEEK], ids=["GLM", "DeepSeek"])
 @pytest.mark.slow
