@@ -91,8 +91,7 @@ class DeltaPrompts:
     shape: DeltaShape
 
     def default(self, workspace: Workspace) -> Reading:
-        """The chunked kernels have been neither checked nor timed on a GPU, so only tuning chooses them."""
-        return Reading.TOKENS
+        return self.candidates(workspace)[0]
 
     def candidates(self, workspace: Workspace) -> list[Reading]:
         return [Reading.CHUNKS] * (self.shape.can_be_chunked and workspace.fragments is not None) + [Reading.TOKENS]
