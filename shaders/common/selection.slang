@@ -3,7 +3,9 @@ module selection;
 
 import common.activations;
 import common.experts;
+import common.low_rank;
 import common.routing;
+import common.subgroup;
 import common.words;
 import formats.format;
 
@@ -17,6 +19,11 @@ public interface ISelection
 
     /// The `token` and the `output` that an epilogue gets for a row.
     uint2 result(uint row);
+
+    /// A thread's share of what a LoRA adds to a pair of rows, where a team of threads has the pair. The first of these
+    /// starts the loads, and the second takes what they gave.
+    uint4 fetchUpdate(uint2 rows, uint lane) { return uint4(0); }
+    void addUpdate(uint2 rows, uint lane, uint team, uint4 fetched, inout float2 sums) {}
 }
 
 public struct Dense : ISelection
@@ -31,6 +38,33 @@ public struct Dense : ISelection
     }
 
     public uint2 result(uint row) { return { 0, firstOutput + row }; }
+}
+
+/// A dense matrix with a LoRA. The octets of `up` alternate between the two rows, and go round the team's threads.
+public struct Adapted : ISelection
+{
+    Dense dense;
+    Up up;
+
+    public override void choose(uint thread) { up.gather(thread, THREADS); }
+    public override void weigh(uint workgroup, uint thread) { GroupMemoryBarrierWithGroupSync(); }
+
+    public Weights load<Weights : IFormat>(uint row, uint group) { return dense.load<Weights>(row, group); }
+    public uint2 result(uint row) { return dense.result(row); }
+
+    public override uint4 fetchUpdate(uint2 rows, uint item)
+    {
+        return up.load(dense.firstOutput + (item % 2 == 0 ? rows.x : rows.y), min(item / 2, UP_OCTETS - 1));
+    }
+
+    public override void addUpdate(uint2 rows, uint lane, uint team, uint4 fetched, inout float2 sums)
+    {
+        for (uint item = lane; item < 2 * UP_OCTETS; item += team)
+        {
+            let product = Up.times(item == lane ? fetched : fetchUpdate(rows, item), item / 2);
+            sums += item % 2 == 0 ? float2(product, 0) : float2(0, product);
+        }
+    }
 }
 
 /// One above the other: they share the input, and each has a row of results. ROWS is even.

@@ -108,10 +108,13 @@ public struct Narrow<T : INarrowFloat> : IFormat, IUnpacked
         return loaded;
     }
 
+    public static uint* octetAddress(uint* row, uint columns, uint octet) { return Planes<4>.address(row, columns, octet / 4, octet % 4); }
+    public static float4 widened(uint2 quad) { return float4(T.unpack(quad.x), T.unpack(quad.y)).xzyw; }
+
     uint2 stored(uint quad) { return quad % 2 == 0 ? data.planes[quad / 2].xy : data.planes[quad / 2].zw; }
 
     public This unpack() { return this; }
-    public float4 floats(uint quad) { return float4(T.unpack(stored(quad).x), T.unpack(stored(quad).y)).xzyw; }
+    public float4 floats(uint quad) { return widened(stored(quad)); }
     public uint2 halves(uint quad) { return { T.toHalves(stored(quad).x), T.toHalves(stored(quad).y) }; }
 }
 

@@ -97,6 +97,9 @@ Operand stagedInput(uint group, uint part)
 
 bool exists(uint group) { return GROUPS % SWEEP == 0 || group < GROUPS; }
 
+/// Past the last row, they are that one.
+uint2 rowsOf(uint set, uint pair) { return min(2 * (set * PAIRS + pair) + uint2(0, 1), ROWS - 1); }
+
 /// One group of each row of a set.
 struct Slice
 {
@@ -156,12 +159,14 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     {
         float2 sums[PAIRS];
         uint2 fetched[PAIRS];
+        uint4 updates[PAIRS];
         [ForceUnroll]
         for (uint pair = 0; pair < PAIRS; pair++)
         {
             sums[pair] = 0;
             let result = arguments.matrix.result(2 * min(set * PAIRS + pair, (ROWS - 1) / 2));
             fetched[pair] = arguments.epilogue.fetch(result.x, result.y);
+            updates[pair] = arguments.matrix.fetchUpdate(rowsOf(set, pair), lane);
         }
 
         [loop]
@@ -180,6 +185,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         [ForceUnroll]
         for (uint pair = 0; pair < PAIRS; pair++)
         {
+            arguments.matrix.addUpdate(rowsOf(set, pair), lane, TEAM, updates[pair], sums[pair]);
             let values = reduce<Sum, 1, TEAM>(sums[pair], thread, partialSums) * factor;
             let row = 2 * (set * PAIRS + pair);
             let result = arguments.matrix.result(row);

@@ -104,7 +104,7 @@ def test_families_that_merge_rename_or_share_their_layers(name, tmp_path):
         expected = model.logits(tokens)
     assert error(plain, expected) > 5 * TOLERANCE
     with load(path, lora=write_gguf(tmp_path / "a.gguf", pairs, architecture=name)) as model:
-        assert error(model.logits(tokens), expected) <= TOLERANCE
+        assert max(error(model.logits(tokens, chunk), expected) for chunk in (1, None)) <= TOLERANCE
 
 
 @pytest.mark.slow

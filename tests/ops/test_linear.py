@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.rig import best_device, error, open_rig, random_tensor, read
 from vkinfer.gpu.description import Kind
+from vkinfer.measure.check import multiplications
 from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
 from vkinfer.ops.few_rows import SplitTile, TeamTile
@@ -256,3 +257,20 @@ def test_any_size_with_the_default_tiles(name, rows, blocks, tokens):
     with open_rig(disabled=["int-dot", "bf16"]) as rig:
         ours, expected = multiply(rig, tokens, [random_tensor(name, rows, columns)], norm=True)
     assert np.linalg.norm(ours - expected) < HALVES * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("tile", "disabled"),
+    [
+        (MatvecTile(64, 32, 1, 2), []),
+        pytest.param(MatvecTile(64, 2, 2, 1, fused=False), ["subgroups"], marks=pytest.mark.slow),
+    ],
+    ids=["a team wider than the rank", "a narrow team"],
+)
+def test_loras_of_two_layers_share_a_stage(tile, disabled):
+    with open_rig(disabled) as rig:
+        rig.force(tile)
+        expectation = next(case for case in multiplications.CASES if "LoRA" in case.name).prepare(rig)
+        rig.run(expectation.stages)
+        assert error(expectation.read(), expectation.expected) < FLOATS
+        assert sum(stage.kernels[0].path.stem == "lora" for stage in expectation.stages) == 2

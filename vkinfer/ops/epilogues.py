@@ -22,6 +22,8 @@ class Activation(StrEnum):
 class Epilogue:
     slang_type: str
     arguments: tuple[Argument, ...]
+    sums: Rows | None = None
+    """The rows to which it adds the results, if it does nothing else."""
 
     def after(self, first: str, values: Buffer | None, *others: Buffer, sizes: tuple[int, ...] = ()) -> "Epilogue":
         """This epilogue, wrapped in a type that first applies `values`, such as biases, if there are any."""
@@ -37,7 +39,7 @@ def store(y: Rows) -> Epilogue:
 
 
 def accumulate(y: Rows) -> Epilogue:
-    return Epilogue(f"Accumulate<{y.stride}>", (Out(y.buffer),))
+    return Epilogue(f"Accumulate<{y.stride}>", (Out(y.buffer),), y)
 
 
 def activate(y: Rows, activation: Activation, weights: Buffer | None = None) -> Epilogue:

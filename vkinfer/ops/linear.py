@@ -1,8 +1,10 @@
 """A linear layer, with the norm before it and an epilogue after it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
 
+from vkinfer.ops import lora
 from vkinfer.ops.epilogues import Epilogue, plus, store
 from vkinfer.ops.few_rows import few_rows, has_few_results
 from vkinfer.ops.matmul import matmul
@@ -11,7 +13,7 @@ from vkinfer.ops.norm import Norm, normalize
 from vkinfer.ops.rotate import rotated
 from vkinfer.ops.staging import Input, staged_segments
 from vkinfer.ops.step import Rows, Step
-from vkinfer.ops.weights import Matrix
+from vkinfer.ops.weights import LowRank, Matrix, Part
 
 
 def linear(
@@ -25,7 +27,9 @@ def linear(
         normalized = step.rows("normalized", x.count, x.columns)
         normalize(step, x, norm, normalized, segments=segments, tiled=segments == 1)
         x, norm, segment = normalized, None, 0
-    if adapter := matrix.adapter:  # the first two run side by side, so an adapter costs one more barrier
+    if matrix.adapter and not segment and lora.suits(x, matrix, matrix.adapter):
+        return _adapted(step, Input(name, x, norm), matrix, matrix.adapter, epilogue)
+    if adapter := matrix.adapter:  # the first two run side by side
         narrow, plain = step.rows("low rank", x.count, adapter.down.rows), step.rows("unadapted", x.count, matrix.rows)
         linear(step, f"{name} LoRA down", x, adapter.down, store(narrow), norm, segments)
         linear(step, name, x, replace(matrix, adapter=None), store(plain), norm, segments)
@@ -36,11 +40,26 @@ def linear(
         _multiply(step, input, replace(matrix, parts=(*parts,)), epilogue)
 
 
-def _multiply(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> None:
+def _adapted(step: Step, input: Input, matrix: Matrix, adapter: LowRank, epilogue: Epilogue) -> None:
+    """One token through a layer that has a LoRA. `lora.py` explains the order."""
+    biased = epilogue.after("Biased", matrix.bias)
+    if epilogue.sums and not input.norm:
+        _multiply(step, input, matrix, biased)
+        lora.add_up(step, lora.take_down(step, input, adapter), epilogue.sums)
+    else:
+        _multiply(step, input, matrix, biased, lora.take_down(step, input, adapter).selection)
+
+
+def _dense(part: Part) -> Selection:
+    return Selection(part.format, part.rows, part.buffer.size, "Dense", (part.buffer, part.first))
+
+
+def _multiply(
+    step: Step, input: Input, matrix: Matrix, epilogue: Epilogue, selection: Callable[[Part], Selection] = _dense
+) -> None:
     name, x = input.layer, input.rows
     if x.count == 1:
-        parts = [Selection(p.format, p.rows, p.buffer.size, "Dense", (p.buffer, p.first)) for p in matrix.parts]
-        dispatches = matvec(step, input, parts, epilogue)
+        dispatches = matvec(step, input, [selection(part) for part in matrix.parts], epilogue)
     elif has_few_results(step, x.count, matrix):
         dispatches = few_rows(step, input, matrix, epilogue)
     else:

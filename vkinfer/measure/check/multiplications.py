@@ -1,11 +1,12 @@
 """The cases that multiply by weights. Ops choose kernels and tiles as for a model, so the sizes choose among them."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from vkinfer.measure.check.formulas import EPSILON, rms_norm, silu, softmax
-from vkinfer.measure.check.harness import Case, Expectation, Harness, reader, tokens_for
+from vkinfer.measure.check.harness import Array, Case, Expectation, Harness, reader, tokens_for
 from vkinfer.measure.check.tensors import random_weights, subnormal_weights, whole_steps
 from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
@@ -17,6 +18,7 @@ from vkinfer.ops.linear import linear
 from vkinfer.ops.matmul import Family, FamilyChoice
 from vkinfer.ops.norm import Norm
 from vkinfer.ops.routing import route
+from vkinfer.ops.weights import LowRank, Matrix
 
 _INT8_STEPS = 127
 
@@ -47,6 +49,25 @@ def _subnormal_scales(count: int, harness: Harness) -> Expectation:
     step, y = harness.step(count, used), harness.blank(count, rows)
     linear(step, "linear", harness.rows(x, count), harness.loader.stacked(tensor), epilogues.store(y))
     return Expectation(step.stages, reader(y, used), x @ weights.T)
+
+
+def _adapted(harness: Harness) -> Expectation:
+    """One token through two layers that have LoRAs. The first adds to the rows that the second reads."""
+    rng, width, rank, step = np.random.default_rng(0), 608, 19, harness.step(1, 1)
+    (x, residual), gains = rng.normal(size=(2, 1, width)), rng.uniform(0.5, 1.5, width).astype(np.float32)
+
+    def layer(seed: int) -> tuple[Matrix, Array]:
+        shapes = enumerate([(width, width), (rank, width), (width, rank)], seed)
+        drawn = [random_weights("F16", rows, columns, each) for each, (rows, columns) in shapes]
+        plain, *factors = (harness.loader.stacked(tensor) for tensor, _ in drawn)
+        weights, down, up = (values.astype(float) for _, values in drawn)
+        return replace(plain, adapter=LowRank(*factors)), weights + up @ down
+
+    (first, first_merged), (second, second_merged) = layer(0), layer(3)
+    stream, y = harness.rows(residual, 1), harness.blank(1, width)
+    linear(step, "first", harness.rows(x, 1), first, epilogues.accumulate(stream))
+    linear(step, "second", stream, second, epilogues.store(y), Norm(harness.put(gains), EPSILON))
+    return Expectation(step.stages, reader(y, 1), rms_norm(residual + x @ first_merged.T) * gains @ second_merged.T)
 
 
 def _experts(format: str, count: int, harness: Harness, slots: int = 0) -> Expectation:
@@ -83,6 +104,7 @@ CASES = (
     *(Case("mat-vec", name, partial(_linear, name, *_SMALL, 1)) for name in ("F16", "Q4_K", "Q6_K", "IQ2_XS", "TQ2_0")),
     Case("mat-vec", "Q8_0, long rows", partial(_linear, "Q8_0", *_LARGE, 1)),
     Case("mat-vec", "Q6_K, subnormal scales", partial(_subnormal_scales, 1)),
+    Case("mat-vec", "with LoRAs", _adapted),
     Case("matmul", "Q6_K, subnormal scales", partial(_subnormal_scales, 32)),
     Case("matmul", "F16, 32 tokens", partial(_linear, "F16", *_SMALL, 32)),
     Case("matmul", "BF16, 32 tokens", partial(_linear, "BF16", *_SMALL, 32)),
