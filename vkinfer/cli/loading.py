@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vkinfer.cli.completion import model_names
+from vkinfer.cli.imports import uncollected
 from vkinfer.cli.inputs import argument, is_file, read_text
 from vkinfer.cli.progress import bars
 from vkinfer.engine.settings import LoadSettings, parse_adapter, parse_shares, parse_size
@@ -140,11 +141,12 @@ class LoadFlags:
     ) -> "Model":
         settings = self.settings(parallel, pictures)
 
-        from vkinfer.gpu.physical import start_vulkan_early
+        with uncollected():
+            from vkinfer.gpu.physical import start_vulkan_early
 
-        start_vulkan_early()
+            start_vulkan_early()
 
-        from vkinfer import loading
+            from vkinfer import loading
 
         return loading.load_model(open_file(name), self.with_draft(settings), self.device, bars)
 

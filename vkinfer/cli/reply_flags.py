@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from vkinfer.cli.imports import uncollected
 from vkinfer.cli.inputs import argument
 from vkinfer.engine.request import Request, SamplingOptions
 from vkinfer.errors import VkinferError
@@ -106,7 +107,8 @@ class ReplyFlags(SamplingFlags):
 
 def checked_sampling(values: dict[str, Any]) -> SamplingOptions:
     """Refuses a value that is out of range. As in llama.cpp, a seed of -1 is a fresh one, and a top-k of -1 is all."""
-    from vkinfer.ops.sample import Sampling
+    with uncollected():
+        from vkinfer.ops.sample import Sampling
 
     given = {name: value for name, value in values.items() if value is not None and (name, value) != ("seed", -1)}
     if given.get("top_k") == -1:
