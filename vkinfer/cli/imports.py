@@ -1,4 +1,4 @@
-"""Starting and ending without the garbage collector, whose searches would take a tenth of that time and find nothing."""
+"""Starting and ending without the garbage collector, whose searches take a tenth of that time and find nothing."""
 
 import atexit
 import gc
