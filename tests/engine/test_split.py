@@ -34,7 +34,7 @@ from vkinfer import DeviceLost
 from vkinfer.engine.draft_model import DraftModel
 from vkinfer.engine.pipeline import SegmentRunner
 from vkinfer.gpu.api import vk
-from vkinfer.gpu.capabilities import Capabilities
+from vkinfer.gpu.capabilities import Capabilities, capabilities
 from vkinfer.gpu.device import Device
 
 
@@ -161,6 +161,19 @@ def test_windows_shared_caches_states_and_streams_on_three_devices(name, shares)
 
 
 @pytest.mark.slow
+def test_devices_with_other_capabilities_each_get_their_own_kernels(monkeypatch):
+    switches = iter([(), ("subgroups", "int-dot", "fp16", "coopmat")])
+
+    def opened(wanted, progress):
+        return Device(wanted, capabilities(best_device(), next(switches)))
+
+    monkeypatch.setattr("vkinfer.loading.open_probed", opened)
+    with load(ctx=96, parallel=1) as model:
+        assert model.devices[0].capabilities != model.devices[1].capabilities
+        assert max(error(model.logits(TOKENS, chunk), LOGITS) for chunk in (1, None)) <= TOLERANCE
+
+
+@pytest.mark.slow
 def test_steps_of_many_submissions(monkeypatch):
     monkeypatch.setattr(Capabilities, "submission_flops", 1e6)
     with load() as model:
@@ -233,5 +246,6 @@ def test_a_draft_model_under_a_grammar(monkeypatch):
     always_draft(monkeypatch, 3)
     options = {"temperature": 0, "seed": 0, "grammar": "root ::= [a-z ]{40}"}
     with load(devices=1, parallel=1) as whole, load(parallel=1, draft=LLAMA) as model:
+        model.warm_up()
         assert ids(model.generate(TOKENS[:9], 12, **options)) == ids(whole.generate(TOKENS[:9], 12, **options))
         assert model.engine.speculation.accepted

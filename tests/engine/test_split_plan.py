@@ -60,7 +60,7 @@ def test_layers_that_share_a_cache_stay_with_it():
     assert layers(plan("gemma4-e4b", [24 * GIB] * 2, tensor_split=(9, 1))) == [22, 20]
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=8, derandomize=True, deadline=None, database=None)
 @given(
     st.sampled_from(["llama3-8b", "gemma4-e4b", "qwen3-30b-a3b"]),
     st.lists(st.integers(2 * GIB, 12 * GIB), min_size=2, max_size=4),

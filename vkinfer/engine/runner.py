@@ -90,7 +90,8 @@ class Queued:
 class Runner:
     """Holds a model's memory on a device, and runs its steps.
 
-    A prediction head's runner is given that of its `model`. It closes the `pictures` that it is given.
+    A prediction head's runner is given that of its `model`. It closes the `pictures` that it is given. It makes its
+    own KV cache, unless it shares `kv` with the runners of other devices.
     """
 
     most_queued = MOST_QUEUED
