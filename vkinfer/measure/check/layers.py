@@ -9,8 +9,8 @@ from vkinfer.gpu.commands import Stage
 from vkinfer.measure.check.formulas import EPSILON, rms_norm, softmax
 from vkinfer.measure.check.harness import Array, Case, Expectation, Harness, reader
 from vkinfer.measure.check.tensors import random_weights
-from vkinfer.ops.batch import Draw, StepShape
-from vkinfer.ops.embed import embed, output_rows
+from vkinfer.ops.batch import LAST_SAMPLED, Draw, StepShape
+from vkinfer.ops.embed import embed, note_tokens, output_rows
 from vkinfer.ops.formats import FORMATS
 from vkinfer.ops.norm import Norm, normalize
 from vkinfer.ops.sample import Mailboxes, Sampled, Sampling, sample
@@ -43,6 +43,14 @@ def _output_rows(harness: Harness) -> Expectation:
     draws = [Draw(0, 3, b"", 0, 0), Draw(1, 4, b"", 0, 0)]
     step = harness.batch(StepShape(32, prompts=2, outputs=4), [kept.chunk(0, 4), kept.chunk(0, 5)], draws=draws)
     return Expectation(step.stages, reader(output_rows(step, harness.rows(x, 32)), 2), x[[3, 8]])
+
+
+def _noted_tokens(harness: Harness) -> Expectation:
+    kept, tokens = harness.kept(12), [7, 300, LAST_SAMPLED, 41]
+    step = harness.batch(StepShape(32, prompts=1), [kept.chunk(8, tokens)])
+    step.last_sampled.view(np.uint32)[0] = 99
+    note_tokens(step)
+    return Expectation(step.stages, lambda: kept.pages[0].view(np.uint32)[8:12, None] * 1.0, np.c_[[7.0, 300, 99, 41]])
 
 
 def _greedy(harness: Harness) -> Expectation:
@@ -98,6 +106,7 @@ def _draw(
 
 CASES = (
     Case("output rows", "of two prompts", _output_rows),
+    Case("noted tokens", "on the last of several devices", _noted_tokens),
     Case("norm", "RMS", partial(_norm, False)),
     Case("norm", "LayerNorm", partial(_norm, True)),
     Case("sampling", "greedy, with a penalty", _greedy),
