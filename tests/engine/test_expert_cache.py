@@ -9,8 +9,9 @@ import pytest
 import synth
 from shapes import SHAPES
 
+import vkinfer
 from tests.engine.models import TOLERANCE, fixture, load
-from tests.rig import error
+from tests.rig import best_device, error
 from vkinfer import VkinferWarning
 from vkinfer.engine import runner
 from vkinfer.engine.expert_plan import CachePlan
@@ -61,9 +62,9 @@ def too_large(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_streamed_prompts_and_batches_give_the_whole_models_tokens(too_large):
+def test_streamed_prompts_and_batches_give_the_whole_models_tokens(too_large, monkeypatch):
     path, memory = too_large
-    prompts = np.random.default_rng(0).integers(3, 512, (4, 500)).tolist()
+    prompts = np.random.default_rng(0).integers(3, 512, (4, 300)).tolist()
 
     def run(model):
         streamed = model.generate(prompts[0], max_tokens=8, seed=1, logprobs=2)
@@ -73,8 +74,12 @@ def test_streamed_prompts_and_batches_give_the_whole_models_tokens(too_large):
     with load(path, 640, parallel=4) as whole:
         expected = run(whole)
     with pytest.warns(VkinferWarning, match="caches"), load(path, 640, parallel=4, max_memory=memory) as model:
-        assert model.engine.runner.build(prefill_shape(500))[0].streamed
+        assert model.engine.runner.build(prefill_shape(300))[0].streamed
         assert run(model) == expected
+    force_cache(monkeypatch, 0.6)
+    with vkinfer.load(path, 640, ",".join([str(best_device().index)] * 2), parallel=4) as split:
+        assert run(split) == expected
+        assert [cache.traffic().misses > 0 for cache in split.engine.runner.expert_caches] == [True, True]
 
 
 @pytest.mark.slow
