@@ -14,7 +14,9 @@ from vkinfer.engine.settings import LoadSettings
 from vkinfer.files.gguf import read_gguf
 from vkinfer.server.gate import Policy
 from vkinfer.server.listen import Server, bind
+from vkinfer.server.metrics import Metrics
 from vkinfer.server.models import Models
+from vkinfer.server.routes import Router
 
 PATIENCE = 300  # seconds: only a hang takes this long
 HI = [{"role": "user", "content": "Hi"}]
@@ -50,8 +52,8 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(path, parallel=3, most_requests=8, api_keys=(), origins=(), defaults=None, **settings):
-    """`path` may also be several, by their names."""
+def serving(path, parallel=3, most_requests=8, api_keys=(), origins=(), defaults=None, backend=None, **settings):
+    """`path` may also be several, by their names. `backend` gives a catalog, routes and metrics for the models."""
     files = {name: read_gguf(each) for name, each in (path if isinstance(path, dict) else {"tiny": path}).items()}
     with (
         Models(files, LoadSettings(parallel=parallel, **settings), best_device().index, defaults) as models,
@@ -59,7 +61,8 @@ def serving(path, parallel=3, most_requests=8, api_keys=(), origins=(), defaults
     ):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         (model,) = models.opened.values()
-        server = Server(models, Policy(most_requests, api_keys, origins))
+        catalog, routes, metrics = backend(models) if backend else (models, Router(models), Metrics(models))
+        server = Server(catalog, Policy(most_requests, api_keys, origins), routes, metrics)
         thread = threading.Thread(target=server.run, args=[listener])
         thread.start()
         try:

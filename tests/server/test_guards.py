@@ -65,6 +65,12 @@ def test_a_large_body_is_refused_before_it_has_arrived(served):
     assert served.http.post("/v1/completions", headers=KEY, content=undeclared).status_code == 413
 
 
+def test_headers_that_never_end_are_refused(served):
+    with socket.create_connection((served.http.base_url.host, served.http.base_url.port), PATIENCE) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nFiller: " + b"a" * (1 << 16))
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
 def test_a_body_that_never_comes_loses_its_place(served, monkeypatch):
     monkeypatch.setattr("vkinfer.server.gate.BODY_SECONDS", 0)
     with connect(served, "{", 2) as connection:

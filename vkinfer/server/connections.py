@@ -2,17 +2,20 @@
 
 import asyncio
 
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 STALL_SECONDS = 20
 
 
-class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    """It costs nothing while the client keeps up, since writing is then never paused."""
+class Connection(H11Protocol):
+    """It costs nothing while the client keeps up, since writing is then never paused.
+
+    uvicorn would prefer httptools, which comes with Ray, but that puts no limit on the size of headers.
+    """
 
     _timer: asyncio.TimerHandle | None = None
 
-    def connection_made(self, transport: asyncio.Transport) -> None:
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # so that even the last bytes of a reply are watched
 

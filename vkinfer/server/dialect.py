@@ -24,6 +24,7 @@ from vkinfer.engine.events import Event, Reply, without_broken_calls
 from vkinfer.engine.generation import Generation
 from vkinfer.engine.request import Request
 from vkinfer.server.bodies import B, parse
+from vkinfer.server.catalog import Catalog
 from vkinfer.server.errors import ApiError
 from vkinfer.server.models import Models
 from vkinfer.server.served import ServedModel
@@ -42,13 +43,19 @@ _SMALL_BODY = 1 << 16  # bytes that take less time to parse than to hand over
 class Exchange:
     """One HTTP request, from its body to the end of its reply. All that it has started ends with it."""
 
-    def __init__(self, http: HttpRequest, models: Models, cleanup: AsyncExitStack) -> None:
-        self.http, self.models, self._cleanup = http, models, cleanup
+    def __init__(self, http: HttpRequest, catalog: Catalog, cleanup: AsyncExitStack) -> None:
+        self.http, self.catalog, self._cleanup = http, catalog, cleanup
         self.ignored: list[str] = []
         """What the request has asked for in vain. It is logged and named in a header, and a dialect may add to it."""
         self.served: ServedModel | None = None
         self.generations: list[Generation] = []
         self.error: ApiError | None = None
+
+    @property
+    def models(self) -> Models:
+        """Only for a route that `needs_models`."""
+        assert isinstance(self.catalog, Models)
+        return self.catalog
 
     async def body(self, kind: type[B]) -> B:
         data = await self.http.body()
@@ -94,6 +101,13 @@ class Route:
     """With this, it takes only the requests that have that header, so that two dialects can share a path."""
     listed: bool = True
     """Whether `GET /` names it. One that only refuses is left out."""
+    shows_loaded: bool = False
+    """Whether it tells which models are loaded."""
+
+    @property
+    def needs_models(self) -> bool:
+        """With replicas, only one of those can answer it."""
+        return self.method == "POST" or self.shows_loaded
 
 
 @dataclass(frozen=True)
@@ -101,6 +115,11 @@ class Dialect:
     routes: Sequence[Route]
     error: Callable[[ApiError], Json]
     """The body of any refusal on these routes."""
+    last_words: Callable[[ApiError, bytes, bytes], str] | None = None
+    """What ends a stream whose replica has died, given the stream's first and latest chunks.
+
+    Left out, it is the error as a server-sent event.
+    """
 
 
 async def gathered(events: Events) -> list[Event]:

@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import socket
-import sys
 
 import uvicorn
 from starlette.datastructures import Headers
@@ -11,12 +10,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vkinfer.errors import VkinferError
+from vkinfer.server.catalog import Catalog
 from vkinfer.server.connections import Connection
 from vkinfer.server.gate import Gate, HostCheck, Policy
-from vkinfer.server.metrics import Metrics
-from vkinfer.server.models import Models
-from vkinfer.server.record import Recorder
-from vkinfer.server.routes import IGNORED_HEADER, Router
+from vkinfer.server.record import Recorder, Tally
+from vkinfer.server.routes import IGNORED_HEADER
 
 DRAIN_SECONDS = 120
 
@@ -51,10 +49,12 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    def __init__(self, models: Models, policy: Policy) -> None:
+    """`routes` answers the requests that the policy lets through."""
+
+    def __init__(self, models: Catalog, policy: Policy, routes: ASGIApp, metrics: Tally) -> None:
         self._models, self._policy = models, policy
         config = uvicorn.Config(
-            self._app(),
+            Recorder(self._guarded(routes), metrics),
             interface="asgi3",
             http=Connection,
             lifespan="off",
@@ -68,9 +68,6 @@ class Server:
 
     def run(self, listener: socket.socket) -> None:
         """Until `stop`, SIGTERM or Ctrl-C. Requests that were accepted by then are answered first."""
-        # Every Vulkan call gives up the interpreter's lock. While another thread tokenizes, the engine would wait the
-        # usual 5 ms to get it back each time, which is longer than a step.
-        sys.setswitchinterval(0.0002)
         with asyncio.Runner() as runner:
             try:
                 runner.run(self._serve(listener))
@@ -86,13 +83,12 @@ class Server:
         await self._models.start(on_failure=self.stop)
         await self._uvicorn.serve([listener])
 
-    def _app(self) -> ASGIApp:
+    def _guarded(self, routes: ASGIApp) -> ASGIApp:
         pictures = any(card.reads_pictures for card in self._models.cards())
-        app: ASGIApp = Gate(Router(self._models), self._policy, pictures)
+        app: ASGIApp = Gate(routes, self._policy, pictures)
         if origins := self._policy.origins:
             app = _Cors(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=[IGNORED_HEADER])
-        app = app if self._policy.host is None else HostCheck(app, self._policy.host)
-        return Recorder(app, Metrics(self._models))
+        return app if self._policy.host is None else HostCheck(app, self._policy.host)
 
 
 class _Cors(CORSMiddleware):

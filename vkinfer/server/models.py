@@ -1,6 +1,7 @@
-"""The models of a server: which one a request means, and their loading and unloading."""
+"""The models in this process, and their loading and unloading."""
 
 import asyncio
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from vkinfer.files.gguf import GgufFile
 from vkinfer.loading import loader_for
 from vkinfer.progress import Progress, silent
 from vkinfer.server.cards import Card, Defaults, Task
+from vkinfer.server.catalog import Catalog
 from vkinfer.server.errors import ApiError
 from vkinfer.server.log import escaped, log
 from vkinfer.server.needs import Needs
@@ -26,11 +28,8 @@ from vkinfer.server.worker import Worker, stopping
 from vkinfer.text.tokenizer import Tokenizer
 
 
-class Models:
-    """Making it checks every file and loads the first. A request can only choose among these files, by their names.
-
-    From `start` to `stop` it belongs to the event loop.
-    """
+class Models(Catalog):
+    """Making it checks every file and loads the first. A request can only choose among these files, by their names."""
 
     def __init__(
         self,
@@ -41,8 +40,6 @@ class Models:
         progress: Progress = silent,
     ) -> None:
         self._files, self._settings, self._device, self._defaults = files, settings, device, defaults or Defaults()
-        self.failure: Exception | None = None
-        """Why the server can't go on, if it can't."""
         self.opened: dict[str, Model] = {}
         """Those that are on the GPU, which includes any that is about to serve or to be unloaded."""
         self._cards: dict[str, Card] = {}
@@ -61,18 +58,6 @@ class Models:
         self._require_working()
         return [self._cards[name] for name in self._files]
 
-    def card(self, wanted: str, task: Task = Task.GENERATE) -> Card:
-        """A lone model answers to any name, and the only one for a task to a request that names none."""
-        cards = self.cards()
-        if not wanted and len(able := [card for card in cards if card.task == task]) == 1:
-            return able[0]
-        if found := [card for card in cards if len(cards) == 1 or plain_name(card.name) == plain_name(wanted)]:
-            return found[0]
-        choice = f"Set 'model' to one of {', '.join(map(repr, self._files))}."
-        if not wanted:
-            raise ApiError(400, f"This server has several models. {choice}", "model")
-        raise ApiError(404, f"The model {wanted[:100]!r} was not found. {choice}", "model", "model_not_found")
-
     def use(self, wanted: str) -> AbstractAsyncContextManager[ServedModel]:
         """The model that a request names. It stays loaded until the block ends."""
         return self._residency.use(self.card(wanted).name)
@@ -86,7 +71,9 @@ class Models:
         return self._preemptions[name] + (_preemptions(served) if served else 0)
 
     async def start(self, on_failure: Callable[[], None]) -> None:
-        """`on_failure` is called if the server can't go on, as when the GPU is lost."""
+        # Every Vulkan call gives up the interpreter's lock. While another thread tokenizes, the engine would wait the
+        # usual 5 ms to get it back each time, which is longer than a step.
+        sys.setswitchinterval(0.0002)
         self._on_failure = on_failure
         async with self.use(self._first):
             pass
@@ -175,8 +162,3 @@ class Models:
 
 def _preemptions(served: ServedModel) -> int:
     return served.model.engine.scheduler.preemptions if served.card.task == Task.GENERATE else 0
-
-
-def plain_name(name: str) -> str:
-    """Ollama's clients ignore case, and add the tag `latest` to a name that has none."""
-    return name.casefold().removesuffix(":latest")

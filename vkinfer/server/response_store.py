@@ -1,8 +1,8 @@
 """The replies that OpenAI's Responses API remembers, so that a request can go on from one without sending it again."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 MOST_RESPONSES = 1000
@@ -20,6 +20,8 @@ class Stored:
     """All the items before the reply, so that a conversation doesn't depend on its earlier responses being kept."""
     output: Mapping[str, str]
     """The reply's items, by their ids."""
+    conversation: str = ""
+    """With replicas, the key by which its request was routed."""
 
     @cached_property
     def size(self) -> int:
@@ -51,6 +53,12 @@ class ResponseStore:
     def item(self, id: str) -> str | None:
         stored = self.get(self._owners.get(id, ""))
         return stored.output[id] if stored else None
+
+    def excerpt(self, id: str, items: Iterable[str] = ()) -> dict[str, Stored]:
+        """All that a request needs to go on from a response and to refer to items, as far as that is here."""
+        owners = {self._owners[item] for item in items if item in self._owners}
+        found = {owner: replace(stored, response="", history=()) for owner in owners if (stored := self.get(owner))}
+        return found | ({id: stored} if (stored := self.get(id)) else {})
 
     def remove(self, id: str) -> None:
         stored = self._responses.pop(id)

@@ -1,5 +1,6 @@
 """Hands each request to the dialect that has its route."""
 
+from collections import defaultdict
 from contextlib import AsyncExitStack
 from functools import cache
 from re import Pattern
@@ -11,19 +12,20 @@ from starlette.responses import Response
 from starlette.routing import compile_path
 from starlette.types import Receive, Scope, Send
 
-from vkinfer.server.dialect import Dialect, Exchange, Route, json_response
+from vkinfer.server.catalog import Catalog
+from vkinfer.server.dialect import Dialect, Exchange, Route, json_response, server_sent
 from vkinfer.server.dialects import anthropic, embeddings, llama_cpp, ollama, openai, responses
 from vkinfer.server.errors import ApiError, as_api_error
 from vkinfer.server.log import log
-from vkinfer.server.models import Models
+from vkinfer.server.response_store import ResponseStore
 
 IGNORED_HEADER = "X-Ignored-Parameters"
 
 
 async def _health(exchange: Exchange) -> Response:
-    failure = exchange.models.failure
-    status = {"status": "failed" if failure else "ok", "requests": exchange.http.scope["requests"]}
-    return json_response(status, 503 if failure else 200)
+    status = exchange.catalog.status
+    body = {"status": status, "requests": exchange.http.scope["requests"]}
+    return json_response(body, 200 if status == "ok" else 503)
 
 
 async def _metrics(exchange: Exchange) -> Response:
@@ -31,7 +33,7 @@ async def _metrics(exchange: Exchange) -> Response:
 
 
 async def _index(exchange: Exchange) -> Response:
-    models = [f"  {card.name}" for card in exchange.models.cards()]
+    models = [f"  {card.name}" for card in exchange.catalog.cards()]
     routes = {f"  {route.method:4} {route.path}": 0 for each in DIALECTS for route in each.routes if route.listed}
     lines = ["vkinfer is running.", "", "Models:", *models, "", "Routes, with or without /v1:", *routes, ""]
     return Response("\n".join(lines).replace(":path}", "}").encode(errors="replace"), media_type="text/plain")
@@ -51,14 +53,19 @@ DIALECTS = [
 
 
 class Router:
-    """The scope's `exchange` tells the layers round this one what became of the request."""
+    """The scope's `exchange` tells the layers round this one what became of the request.
 
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    Its `responses` are the stored ones that the request can reach. They are those of its key, unless it brings its own.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self.responses: defaultdict[str, ResponseStore] = defaultdict(ResponseStore)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("responses", self.responses[scope["cache_salt"]])
         async with AsyncExitStack() as cleanup:
-            exchange = scope["exchange"] = Exchange(HttpRequest(scope, receive), self._models, cleanup)
+            exchange = scope["exchange"] = Exchange(HttpRequest(scope, receive), self._catalog, cleanup)
             try:
                 response = await _choose(scope).answer(exchange)
             except Exception as error:
@@ -80,6 +87,19 @@ def refusal(scope: Scope, error: ApiError) -> Response:
     shape = next((dialect.error for dialect, _, _ in _matches(scope)), openai.error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
     return json_response(shape(error), error.status, headers)
+
+
+def last_words(scope: Scope, error: ApiError, first: bytes, latest: bytes) -> str:
+    """What ends a stream that has broken off after those chunks, in the request's dialect."""
+    dialect, _, _ = _matches(scope)[0]
+    return dialect.last_words(error, first, latest) if dialect.last_words else server_sent(dialect.error(error))
+
+
+def needs_models(scope: Scope) -> bool:
+    try:
+        return _choose(scope).needs_models
+    except ApiError:
+        return False
 
 
 def route_path(scope: Scope) -> str:

@@ -430,12 +430,12 @@ async def _count_tokens(exchange: Exchange) -> Response:
 
 
 async def _models(exchange: Exchange) -> Response:
-    cards = [_card(card) for card in exchange.models.cards()]
+    cards = [_card(card) for card in exchange.catalog.cards()]
     return json_response({"data": cards, "has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]})
 
 
 async def _one_model(exchange: Exchange) -> Response:
-    cards = {card.name: card for card in exchange.models.cards()}
+    cards = {card.name: card for card in exchange.catalog.cards()}
     if (card := cards.get(exchange.http.path_params["name"])) is None:
         raise ApiError(404, f"This server has only {', '.join(map(repr, cards))}.")
     return json_response(_card(card))
@@ -478,4 +478,5 @@ DIALECT = Dialect(
         Route("GET", "/models/{name:path}", _one_model, header="anthropic-version"),
     ],
     _error,
+    lambda failure, *_: server_sent(_error(failure), "error"),
 )

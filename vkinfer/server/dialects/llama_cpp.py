@@ -232,7 +232,7 @@ DIALECT = Dialect(
         Route("POST", "/completion", _completion),
         Route("POST", "/tokenize", _tokenize),
         Route("POST", "/detokenize", _detokenize),
-        Route("GET", "/props", _props),
+        Route("GET", "/props", _props, shows_loaded=True),
     ],
     error,
 )

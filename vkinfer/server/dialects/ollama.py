@@ -134,7 +134,7 @@ class _GenerateBody(_Shared):
     }
 
     def messages(self) -> list[_Message]:
-        earlier = _from_context(self.context) if self.context else []
+        earlier = from_context(self.context) if self.context else []
         if self.system:
             earlier = [_Message(role="system", content=self.system), *(m for m in earlier if m.role != "system")]
         return [*earlier, _Message(role="user", content=self.prompt, images=self.images)]
@@ -172,7 +172,7 @@ def _as_context(messages: Sequence[_Message]) -> list[int]:
     return list(map(int, np.frombuffer((text + " " * (-len(text) % 4)).encode(), "<i4")))
 
 
-def _from_context(context: list[int]) -> list[_Message]:
+def from_context(context: list[int]) -> list[_Message]:
     try:
         return parse(_ChatBody, np.array(context, "<i4").tobytes())[0].messages
     except ApiError:
@@ -313,7 +313,7 @@ async def _answer(
 
 
 async def _tags(exchange: Exchange) -> Response:
-    return json_response({"models": [_listed(card) for card in exchange.models.cards()]})
+    return json_response({"models": [_listed(card) for card in exchange.catalog.cards()]})
 
 
 async def _ps(exchange: Exchange) -> Response:
@@ -397,11 +397,12 @@ DIALECT = Dialect(
         Route("POST", "/api/generate", _generate),
         Route("GET", "/api/tags", _tags),
         Route("POST", "/api/show", _show),
-        Route("GET", "/api/ps", _ps),
+        Route("GET", "/api/ps", _ps, shows_loaded=True),
         Route("GET", "/api/version", _version),
         *(Route("POST", f"/api/{name}", _refuse_change, listed=False) for name in ("pull", "push", "create", "copy")),
         Route("POST", "/api/blobs/{digest}", _refuse_change, listed=False),
         Route("DELETE", "/api/delete", _refuse_change, listed=False),
     ],
     error,
+    lambda failure, *_: _line(error(failure)),
 )

@@ -447,11 +447,11 @@ def timings(finish: Finish) -> Json:
 
 
 async def _models(exchange: Exchange) -> Response:
-    return json_response({"object": "list", "data": [_card(card) for card in exchange.models.cards()]})
+    return json_response({"object": "list", "data": [_card(card) for card in exchange.catalog.cards()]})
 
 
 async def _one_model(exchange: Exchange) -> Response:
-    cards = {card.name: card for card in exchange.models.cards()}
+    cards = {card.name: card for card in exchange.catalog.cards()}
     if (card := cards.get(exchange.http.path_params["name"])) is None:
         raise ApiError(404, f"This server has only {', '.join(map(repr, cards))}.", "model", "model_not_found")
     return json_response(_card(card))

@@ -2,28 +2,24 @@
 
 import asyncio
 import json
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
-from weakref import WeakKeyDictionary
+from itertools import count
 
 from starlette.responses import Response
 
 from vkinfer.server.dialect import Dialect, Events, Exchange, Json, Route, Stream, gathered, json_response, server_sent
 from vkinfer.server.dialects.openai import error
 from vkinfer.server.dialects.responses.request import Item, Reference, ResponsesBody
-from vkinfer.server.dialects.responses.writer import Writer
+from vkinfer.server.dialects.responses.writer import Writer, failure_events
 from vkinfer.server.errors import ApiError
-from vkinfer.server.models import Models
 from vkinfer.server.response_store import ResponseStore, Stored
 
 _MOST_RECALLED_BYTES = 16 << 20  # a short request could refer to one long item a hundred thousand times
 
-_stores: WeakKeyDictionary[Models, dict[str, ResponseStore]] = WeakKeyDictionary()
-"""For each server, a store for each API key."""
-
 
 def _store(exchange: Exchange) -> ResponseStore:
-    return _stores.setdefault(exchange.models, defaultdict(ResponseStore))[exchange.http.scope["cache_salt"]]
+    store: ResponseStore = exchange.http.scope["responses"]
+    return store
 
 
 def _forgotten(id: str, param: str | None = None) -> ApiError:
@@ -79,16 +75,25 @@ async def _create(exchange: Exchange) -> Response:
 
 
 async def _stream(writer: Writer, events: Events) -> AsyncGenerator[str]:
-    def written(some: Iterator[Json]) -> str:
-        return "".join(server_sent(each, each["type"]) for each in some)
-
-    yield written(writer.start())
+    yield _written(writer.start())
     try:
         async for batch in events:
-            if text := written(each for event in batch for each in writer.push(event)):
+            if text := _written(each for event in batch for each in writer.push(event)):
                 yield text
     except ApiError as failure:
-        yield written(writer.fail(failure))
+        yield _written(writer.fail(failure))
+
+
+def _last_words(failure: ApiError, first: bytes, latest: bytes) -> str:
+    """The first event has the response, and the latest tells how to number those that follow."""
+    created, last = (
+        json.loads(line.removeprefix(b"data: ")) for line in (first.split(b"\n")[1], latest.split(b"\n")[-3])
+    )
+    return _written(failure_events(created["response"], count(last["sequence_number"] + 1), failure))
+
+
+def _written(events: Iterator[Json]) -> str:
+    return "".join(server_sent(event, event["type"]) for event in events)
 
 
 async def _input_tokens(exchange: Exchange) -> Response:
@@ -121,4 +126,5 @@ DIALECT = Dialect(
         Route("DELETE", "/responses/{id}", _delete),
     ],
     error,
+    _last_words,
 )

@@ -82,11 +82,7 @@ class Writer:
                 yield from self._finish(event)
 
     def fail(self, failure: ApiError) -> Iterator[Json]:
-        """Codex reads the first of these events, and the SDKs raise an exception on the second."""
-        code = "server_error" if failure.status >= 500 else "invalid_prompt"
-        self.response |= {"status": "failed", "error": {"code": code, "message": str(failure)}}
-        yield self._event("failed", response=self.response)
-        yield self._event("", code=code, message=str(failure), param=None, **error(failure)) | {"type": "error"}
+        return failure_events(self.response, self._numbers, failure)
 
     def _finish(self, finish: Finish) -> Iterator[Json]:
         status, usage = "incomplete" if finish.reason == "length" else "completed", finish.usage
@@ -181,6 +177,14 @@ class Writer:
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def failure_events(response: Json, numbers: Iterator[int], failure: ApiError) -> Iterator[Json]:
+    """Codex reads the first of these events, and the SDKs raise an exception on the second."""
+    cause = {"code": "server_error" if failure.status >= 500 else "invalid_prompt", "message": str(failure)}
+    failed = response | {"status": "failed", "error": cause}
+    yield {"type": "response.failed", "sequence_number": next(numbers), "response": failed}
+    yield {"type": "error", "sequence_number": next(numbers), **cause, "param": None, **error(failure)}
 
 
 def _new_id(kind: str) -> str:
