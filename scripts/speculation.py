@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
 """Time greedy replies with and without drafts: an edit, which repeats its prompt, and a story, which doesn't.
 
-speculation.py MODEL [--draft MODEL] [--tokens 96] [--runs 4]
+speculation.py MODEL [--draft MODEL] [--length N] [--tokens 96] [--runs 4]
 """
 
 import argparse
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 from vkinfer.engine.model import Model
 from vkinfer.engine.settings import LoadSettings
@@ -36,11 +38,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--draft", type=lambda path: read_gguf(Path(path)))
+    parser.add_argument("--length", type=int, help="of every draft, in place of what the engine finds worth its cost")
     parser.add_argument("--runs", type=int, default=4, help="the best counts, since the first compiles")
     parser.add_argument("--tokens", type=int, default=96)
     args = parser.parse_args()
 
     with (
+        patch("vkinfer.engine.speculation.best_length", lambda *_: args.length) if args.length else nullcontext(),
         load_model(read_gguf(args.model), LoadSettings(512)) as plain,
         load_model(read_gguf(args.model), LoadSettings(512, speculate=True, draft=args.draft)) as drafting,
     ):
