@@ -11,37 +11,40 @@ public static const uint WARP = 32;
 typealias Operand<let ROWS : int, let COLUMNS : int, let USE : CoopMatMatrixUse> = CoopMat<int8_t, MemoryScope.Subgroup, ROWS, COLUMNS, USE>;
 typealias Integers = CoopMat<int, MemoryScope.Subgroup, 16, 16, CoopMatMatrixUse.MatrixAccumulator>;
 
-[ForceInline]
-Operand<ROWS, COLUMNS, USE> fill<let ROWS : int, let COLUMNS : int, let USE : CoopMatMatrixUse>(uint4 quads)
-{
-    var filled = Operand<ROWS, COLUMNS, USE>(int8_t(0));
-    [ForceUnroll]
-    for (int quad = 0; quad < 4; quad++)
-    {
-        let word = quads[quad];
-        let bytes = spirv_asm { result:$$vector<int8_t, 4> = OpBitcast $word; };
-        [ForceUnroll]
-        for (int i = 0; i < 4; i++)
-            filled[4 * quad + i] = bytes[i];
-    }
-    return filled;
-}
-
 /// Lane 4g + t has two quads of line g, and the same two of line g + 8.
 public struct LeftBytes
 {
     Operand<16, 32, CoopMatMatrixUse.MatrixA> matrix;
 
     [ForceInline]
-    public __init(uint2 near, uint2 far) { matrix = fill<16, 32, CoopMatMatrixUse.MatrixA>(uint4(near, far)); }
+    public __init(uint2 near, uint2 far)
+    {
+        matrix = Operand<16, 32, CoopMatMatrixUse.MatrixA>(int8_t(0));
+        [ForceUnroll]
+        for (int quad = 0; quad < 4; quad++)
+        {
+            let word = uint4(near, far)[quad];
+            let bytes = spirv_asm { result:$$vector<int8_t, 4> = OpBitcast $word; };
+            [ForceUnroll]
+            for (int i = 0; i < 4; i++)
+                matrix[4 * quad + i] = bytes[i];
+        }
+    }
 }
 
 public struct RightBytes
 {
     Operand<32, 16, CoopMatMatrixUse.MatrixB> matrix;
 
+    /// From shared memory, where each column is two pieces from `first + column * pitch`. The first piece has the first
+    /// quad of each of the four lanes that hold a line of the left matrix, and the second has their second.
     [ForceInline]
-    public __init(uint2 near, uint2 far) { matrix = fill<32, 16, CoopMatMatrixUse.MatrixB>(uint4(near, far)); }
+    public static This fromColumns<let SIZE : int>(__constref groupshared uint4 pieces[SIZE], uint first, uint pitch, uint thread)
+    {
+        This loaded;
+        loaded.matrix = Operand<32, 16, CoopMatMatrixUse.MatrixB>.Load<CoopMatMatrixLayout.ColumnMajor>(pieces, first, pitch);
+        return loaded;
+    }
 }
 
 public struct IntegerSums

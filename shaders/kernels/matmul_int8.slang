@@ -1,4 +1,5 @@
-// Many tokens through a linear layer of few bits, on the matrix hardware's integers, which are twice as fast as its halves.
+// Many tokens through a linear layer of few bits, on the matrix hardware's integers, whose peak is twice that of its
+// halves or more. On an H100 it is slower than `matmul_registers` all the same, so only tuning chooses it.
 //
 // Integer sums can't mix scales, and applying one after every group of 32 would cost more than the products. So each
 // *block* of 128 columns gets one scale for each row and one for each token. `stage_bytes` rounds the activations to
@@ -19,47 +20,46 @@ extern static const uint TOKEN_FRAGMENTS;
 extern static const uint ROW_WARPS;
 /// How many scales a group of weights has.
 extern static const uint SCALES;
-/// A buffer is filled in this many turns, so that fewer registers hold what is on its way.
-extern static const uint TURNS;
 
 [vk::push_constant] Matmul<Tiling, Epilogue> arguments;
 
 static const uint TILE_FRAGMENTS = THREADS / WARP / ROW_WARPS * TOKEN_FRAGMENTS;
 static const uint BLOCKS = (GROUPS + 3) / 4;
-/// For each 16 tokens, a buffer has [half of a group][half of the tokens][lane].
-static const uint FRAGMENT = 4 * WARP;
+/// A token's block is eight pieces of 16 bytes. In shared memory it takes nine, which spreads the tokens over the banks.
+static const uint PITCH = 9;
+static const uint FRAGMENT = 16 * 8;
 static const uint BUFFER = TILE_FRAGMENTS * FRAGMENT;
-static const uint SHARE = BUFFER / THREADS / TURNS;
+static const uint SHARE = BUFFER / THREADS;
 static const uint TOKENS = 16 * TILE_FRAGMENTS;
 /// Adding a small integer to this float's bits adds it to its value. That converts either way, and at no cost in a sum.
 static const float WHOLE = 12582912;
 
-groupshared uint4 buffers[2 * BUFFER];
+groupshared uint4 buffers[2 * TOKENS * PITCH];
 groupshared float4 tokenScales[2 * TOKENS / 4];
 groupshared float1 magnitudes[THREADS];
 
-/// A thread's share of one turn of a buffer, on its way from device memory.
+/// A thread's share of a buffer, on its way from device memory.
 struct Share
 {
     uint4 pieces[SHARE];
 
     /// `mine` is the thread's first piece of block 0.
-    __init(uint* mine, uint block, uint turn)
+    __init(uint* mine, uint block)
     {
         let at = mine + min(block, BLOCKS - 1) * FRAGMENT * 4;
         [ForceUnroll]
         for (uint i = 0; i < SHARE; i++)
-            pieces[i] = load4(at + distance((turn * SHARE + i) * THREADS));
+            pieces[i] = load4(at + distance(i * THREADS));
     }
 
     /// In words, from a block's first piece to this one.
     static uint distance(uint piece) { return 4 * (piece / FRAGMENT * BLOCKS * FRAGMENT + piece % FRAGMENT); }
 
-    void store(uint buffer, uint turn, uint thread)
+    void store(uint buffer, uint thread)
     {
         [ForceUnroll]
         for (uint i = 0; i < SHARE; i++)
-            buffers[buffer * BUFFER + (turn * SHARE + i) * THREADS + thread] = pieces[i];
+            buffers[(buffer * BUFFER + i * THREADS) / 8 * PITCH + thread + thread / 8] = pieces[i];
     }
 }
 
@@ -131,11 +131,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let mine = arguments.staged + Share.distance(firstFragment * FRAGMENT + thread);
     let myToken = thread % TOKENS;
     let myScales = arguments.factors + (firstFragment + myToken / 16) * BLOCKS * 16 + myToken % 16;
-    var share = Share(mine, 1, 0);
+    var share = Share(mine, 1);
     var tokenScale = myScales[min(1, BLOCKS - 1) * 16];
-    [ForceUnroll]
-    for (uint turn = 0; turn < TURNS; turn++)
-        Share(mine, 0, turn).store(0, turn, thread);
+    Share(mine, 0).store(0, thread);
     tokenScales[myToken / 4][myToken % 4] = myScales[0];
 
     float4 sums[TOKEN_FRAGMENTS][2 * ROW_FRAGMENTS];
@@ -167,16 +165,12 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         GroupMemoryBarrierWithGroupSync();
         tokenScales[((1 - buffer) * TOKENS + myToken) / 4][myToken % 4] = tokenScale;
         tokenScale = myScales[min(block + 2, BLOCKS - 1) * 16];
+        share.store(1 - buffer, thread);
+        share = Share(mine, block + 2);
 
         [ForceUnroll]
         for (uint t = 0; t < TOKEN_FRAGMENTS; t++)
         {
-            if (t % (TOKEN_FRAGMENTS / TURNS) == 0)
-            {
-                let turn = t / (TOKEN_FRAGMENTS / TURNS);
-                share.store(1 - buffer, turn, thread);
-                share = Share(mine, block + 1 + (turn + 1) / TURNS, (turn + 1) % TURNS);
-            }
             IntegerSums products[ROW_FRAGMENTS];
             [ForceUnroll]
             for (uint r = 0; r < ROW_FRAGMENTS; r++)
@@ -184,10 +178,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             [ForceUnroll]
             for (uint half = 0; half < 2; half++)
             {
-                let at = buffer * BUFFER + (myFragment + t) * FRAGMENT + half * 2 * WARP + lane;
-                let near = buffers[at];
-                let far = buffers[at + WARP];
-                RightBytes right[2] = { RightBytes(near.xy, far.xy), RightBytes(near.zw, far.zw) };
+                let at = (buffer * TILE_FRAGMENTS + myFragment + t) * 16 * PITCH + half * 4;
+                RightBytes right[2] = { RightBytes.fromColumns(buffers, at, PITCH, thread), RightBytes.fromColumns(buffers, at + 2, PITCH, thread) };
                 [ForceUnroll]
                 for (uint i = 0; i < 2 * ROW_FRAGMENTS; i++)
                     products[i % ROW_FRAGMENTS].multiplyAdd(left[i % ROW_FRAGMENTS][2 * half + i / ROW_FRAGMENTS], right[i / ROW_FRAGMENTS], thread);

@@ -12,13 +12,17 @@ struct Arguments
 };
 [vk::push_constant] Arguments arguments;
 
+groupshared uint4 right[WARP];
+
 [numthreads(THREADS, 1, 1)]
 void main(uint localIndex: SV_GroupIndex)
 {
     let lane = threadIndex(localIndex);
-    let mine = arguments.operands + 2 * lane;
+    right[lane] = load4(arguments.operands + 128 + 4 * lane);
+    GroupMemoryBarrierWithGroupSync();
+    let mine = arguments.operands + lane / 4 * 8 + lane % 4;
     var sums = IntegerSums(0);
-    sums.multiplyAdd(LeftBytes(load2(mine), load2(mine + 64)), RightBytes(load2(mine + 128), load2(mine + 192)), lane);
+    sums.multiplyAdd(LeftBytes(uint2(mine[0], mine[4]), uint2(mine[64], mine[68])), RightBytes.fromColumns(right, 0, 2, lane), lane);
     [ForceUnroll]
     for (uint i = 0; i < 2; i++)
     {

@@ -1,7 +1,7 @@
 // Stages a linear layer's input as signed bytes, for `matmul_int8`. A workgroup for each row.
 //
 // Each block of 128 values has a scale of its own, which includes the norm's factor. Rows are filled with zeros to
-// whole blocks. The bytes of a block of 16 tokens are [half of a group][token][group], and its scales are in the order
+// whole blocks. The bytes of a block of 16 tokens are [token][quad of a group][group], and its scales are in the order
 // in which a lane of `byte_fragments` holds its sums.
 import common.activations;
 import common.operands;
@@ -50,9 +50,12 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         let magnitude = isfinite(total(values.low + values.high)) ? values.largestMagnitude() : asfloat(0x7f800000);
         scales[i] = reduce<Max, 1, 16>(magnitude, thread, magnitudes) / 127;
         let codes = uint2(roundedBytes(values.low, scales[i]), roundedBytes(values.high, scales[i]));
-        let place = (row / 16 * BLOCKS + octet / 16) * 128 + octet / 2 % 2 * 64 + row % 16 * 4 + octet / 4 % 4;
+        let place = (row / 16 * BLOCKS + octet / 16) * 512 + row % 16 * 32 + octet % 4 * 8 + octet / 4 % 4;
         if (octet < 16 * BLOCKS)
-            store2(arguments.staged + 4 * place + octet % 2 * 2, codes);
+        {
+            arguments.staged[place] = codes.x;
+            arguments.staged[place + 4] = codes.y;
+        }
     }
 
     let factor = Input.factor(squares, thread);

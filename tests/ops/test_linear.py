@@ -198,7 +198,7 @@ def test_few_results_with_the_default_tiles(count, decodes, name, rows, columns)
         assert [type(tile) for tile in rig.workspace.tiles.values()] == [SplitTile]
 
 
-@pytest.mark.parametrize("tile", [Int8Tile(2, 2, 2, 1, 2), Int8Tile(1, 1, 2, 2)], ids=str)
+@pytest.mark.parametrize("tile", [Int8Tile(2, 2, 2), Int8Tile(1, 1, 2, 2)], ids=str)
 @pytest.mark.slow
 def test_other_int8_tiles(tile):
     with open_rig(needs="fragments") as rig:

@@ -37,8 +37,8 @@ class Up:
 
     def selection(self, part: Part) -> Selection:
         """Some of the layer's own rows, with their update."""
-        arguments = (part.buffer, part.first, *self.arguments)
-        return Selection(part.format, part.rows, part.buffer.size, "Adapted", arguments, (*self.constants.items(),))
+        arguments, constants = (part.buffer, part.first, *self.arguments), (*self.constants.items(),)
+        return Selection(part.format, part.rows, part.buffer.size, "Adapted", arguments, constants, fills_core=True)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from enum import StrEnum
 from itertools import product, starmap
 
 from vkinfer.gpu.commands import Dispatch
-from vkinfer.ops.arithmetic import divide_up
+from vkinfer.ops.arithmetic import divide_up, round_up
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.formats import Format
 from vkinfer.ops.fragments import BFLOAT, HALF
@@ -36,7 +36,7 @@ class FamilyChoice:
     """The matrix's formats. This field is last, so that the saved text is never that of a `Matvec`."""
 
     def default(self, workspace: Workspace) -> Family:
-        """The best kernel that has been timed on a GPU. `matmul_int8` hasn't, so only tuning chooses it.
+        """The kernel that is fastest on the GPUs that were timed. Only tuning chooses `matmul_int8`.
 
         The matrix hardware takes 128 columns at a time. For short rows of floats, such as a LoRA's, most of its work
         would be on padding, so they keep their f32.
@@ -152,14 +152,14 @@ class Matmul:
     def _int8_tile(self, cores: int) -> Int8Tile:
         if self.tokens <= 32:
             return Int8Tile(1, 2, 2) if self.matrices == 1 else Int8Tile(2, 2, 4)
-        tiles = [Int8Tile(2, 8, 4, 1, 4), Int8Tile(2, 4, 4), Int8Tile(1, 4, 4)]
-        tiles = [tile for tile in tiles if tile.tokens <= self.tokens]
-        return next((tile for tile in tiles if self._workgroups(tile) >= 1.8 * cores), tiles[-1])
+        return Int8Tile(2, 4, 4) if self._workgroups(Int8Tile(2, 4, 4)) >= 1.8 * cores else Int8Tile(1, 4, 4)
 
     def _register_tile(self, cores: int) -> RegisterTile:
         bits = self.bits
         if self.tokens <= 32:
             return RegisterTile(1, 2, 2) if self.matrices == 1 else RegisterTile(2 if bits <= 16 else 1, 2, 4)
+        if self._suits_wide_tile(cores):
+            return RegisterTile(2, 8, 8)
         heights = (1, 2, 3) if bits <= 6 else (1, 2) if bits <= 16 else (1,)  # as many rows as registers hold
 
         def cost(tile: RegisterTile) -> float:
@@ -170,6 +170,12 @@ class Matmul:
             return divide_up(self._workgroups(tile), 2 * cores) * (tile.row_fragments + 0.4)
 
         return min((RegisterTile(height, 4, 4) for height in heights), key=cost)
+
+    def _suits_wide_tile(self, cores: int) -> bool:
+        """Six bits take so long to decode that sharing them among more tokens pays, if rows are long and waves full."""
+        workgroups = self._workgroups(RegisterTile(2, 8, 8))
+        is_full = workgroups >= 0.95 * round_up(workgroups, cores) and self.tokens >= 2048
+        return is_full and self.columns >= 8192 and all(format.bits == 6 for format in self.formats)
 
     def _workgroups(self, tile: MatmulTile) -> int:
         return self.matrices * divide_up(self.rows, tile.rows) * divide_up(self.tokens, tile.tokens)
@@ -182,9 +188,7 @@ class Matmul:
         subgroup_sizes = (0, *workspace.capabilities.other_subgroup_sizes)
         match family:
             case Family.INT8:
-                tiles = list(
-                    starmap(Int8Tile, [(1, 2, 2), (2, 2, 4), (1, 4, 4), (2, 4, 4), (2, 8, 4, 1, 4), (2, 8, 8)])
-                )
+                tiles = list(starmap(Int8Tile, [(1, 2, 2), (2, 2, 4), (1, 4, 4), (2, 4, 4), (2, 4, 8)]))
             case Family.REGISTERS:
                 shapes = [
                     (1, 2, 2),

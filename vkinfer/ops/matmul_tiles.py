@@ -92,7 +92,6 @@ class Int8Tile:
     token_fragments: int
     row_warps: int
     token_warps: int = 1
-    turns: int = 1
 
     @property
     def rows(self) -> int:
@@ -109,7 +108,6 @@ class Int8Tile:
             "TOKEN_FRAGMENTS": self.token_fragments,
             "ROW_WARPS": self.row_warps,
             "SCALES": max(format.scales for format in problem.formats),
-            "TURNS": self.turns,
         }
         return Launch("matmul_int8", self.rows, problem.columns, input.stage_bytes(step, self.tokens), constants)
 

@@ -31,6 +31,8 @@ class Selection:
     slang_type: str
     arguments: tuple[Argument, ...]
     constants: tuple[tuple[str, Constant], ...] = ()
+    fills_core: bool = False
+    """Whether it takes so many registers that a GPU's core has no room for a second workgroup."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,8 @@ def matvec(step: Step, input: Input, parts: Sequence[Selection], epilogue: Epilo
     dispatches, total = [], sum(part.bytes for part in parts)
     for part in parts:  # they run side by side, each on its share of the cores
         operand = operand_for([part.format], capabilities) if fused else common
-        share = round(capabilities.cores * tile.workgroups_per_core * part.bytes / total)
+        per_core = 1 if part.fills_core and not capabilities.cpu else tile.workgroups_per_core
+        share = round(capabilities.cores * per_core * part.bytes / total)
         workgroups = min(max(share, 1), divide_up(part.rows, 2 * tile.pairs))
         variant = kernel(
             "matvec",

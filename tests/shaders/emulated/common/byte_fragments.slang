@@ -17,7 +17,20 @@ public struct LeftBytes
     public __init(uint2 near, uint2 far) { quads = uint4(near, far); }
 }
 
-public typealias RightBytes = LeftBytes;
+public struct RightBytes
+{
+    uint4 quads;
+
+    [ForceInline]
+    public static This fromColumns<let SIZE : int>(__constref groupshared uint4 pieces[SIZE], uint first, uint pitch, uint thread)
+    {
+        This loaded;
+        [ForceUnroll]
+        for (uint i = 0; i < 4; i++)
+            loaded.quads[i] = pieces[first + (thread % WARP / 4 + i / 2 * 8) * pitch + i % 2][thread % 4];
+        return loaded;
+    }
+}
 
 int dotBytes(uint2 a, uint2 b)
 {
