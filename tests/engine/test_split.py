@@ -32,7 +32,7 @@ from tests.pictures.test_families import errors
 from tests.rig import best_device, error
 from vkinfer import DeviceLost
 from vkinfer.engine.draft_model import DraftModel
-from vkinfer.engine.pipeline import SegmentRunner
+from vkinfer.engine.segment_runner import SegmentRunner
 from vkinfer.gpu.api import vk
 from vkinfer.gpu.capabilities import Capabilities, capabilities
 from vkinfer.gpu.device import Device
@@ -70,7 +70,10 @@ def test_logits_and_penalized_replies_are_those_of_one_device(halves):
     assert error(halves.logits(TOKENS, 32), LOGITS) <= TOLERANCE
 
 
-def test_sequences_in_micro_batches_get_their_own_logits(halves):
+@pytest.mark.parametrize("polling", [False, True], ids=["sleeping", "polling, as on a GPU"])
+def test_sequences_in_micro_batches_get_their_own_logits(halves, monkeypatch, polling):
+    for device in halves.devices:
+        monkeypatch.setattr(device, "polling", polling)
     forget(halves)
     assert_serves(halves)
 
@@ -119,6 +122,7 @@ def test_losing_either_device_is_an_error_and_the_model_still_closes(driver, fun
         def failing(handle, *rest):
             return vk.VK_ERROR_DEVICE_LOST if handle in handles else working(handle, *rest)
 
+        model.devices[lost].polling = bool(lost)
         setattr(driver, function, failing)
         with pytest.raises(DeviceLost, match="GPU was lost"):
             list(stream)

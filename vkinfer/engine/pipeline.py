@@ -9,115 +9,28 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import cycle
-from typing import NamedTuple
+from itertools import count
 
-import numpy as np
-
-from vkinfer.engine.kv_manager import KvManager
 from vkinfer.engine.page_memory import paged_cache
 from vkinfer.engine.picture_rows import PictureRows
 from vkinfer.engine.plan import Plan
-from vkinfer.engine.runner import MOST_QUEUED, Queued, Recorded, Runner, Wait, Wish
+from vkinfer.engine.runner import Queued, Recorded, Wait, Wish
 from vkinfer.engine.scheduler import Batch
+from vkinfer.engine.segment_runner import Leg, SegmentRunner
 from vkinfer.engine.survey import Survey
-from vkinfer.gpu.commands import Copy, Stage
 from vkinfer.gpu.device import Device
-from vkinfer.gpu.memory import Arena, Buffer
-from vkinfer.gpu.program import Program
-from vkinfer.ops.arithmetic import round_up
 from vkinfer.ops.batch import LAST_SAMPLED, StepShape
-from vkinfer.ops.formats import GROUP
-from vkinfer.ops.sample import sample
-from vkinfer.ops.step import Rows, Step
 from vkinfer.progress import Progress
 
 
-class Leg(NamedTuple):
-    """A step's way through one segment."""
-
-    queued: Queued
-    carried: list[Buffer]
-    """The host memory from which it takes the rows that pass between segments, and in which it leaves them."""
-
-
-class SegmentRunner(Runner):
-    """Runs the segment of that `number` in a model that is split over so many `devices`. They share `kv`."""
-
-    def __init__(
-        self,
-        survey: Survey,
-        plan: Plan,
-        device: Device,
-        number: int,
-        devices: int,
-        kv: KvManager,
-        progress: Progress,
-        pictures: PictureRows | None,
-    ) -> None:
-        assert survey.segment is not None
-        self._segment, self._part = survey.segment, number
-        self.most_queued = MOST_QUEUED + devices - 1  # each further device needs a step more to be kept busy
-        self._carried: dict[StepShape, list[Rows]] = {}
-        self._copies: dict[tuple[Copy, ...], Program] = {}
-        super().__init__(survey, plan, device, progress, pictures=pictures, kv=kv)
-        with self._resources as resources:
-            network, limits = self.network, plan.limits
-            if pictures and not self._segment.first:  # the first adds all their embeddings
-                network.pictures = replace(pictures.mode, levels=1)
-            host = resources.enter_context(closing(Arena(self.device, host=True)))
-            widths = [round_up(width, GROUP) for width in (network.residual_width, *network.carried.values())]
-            self._boxes = cycle([[host.allocate(4 * limits.rows * each) for each in widths] for _ in self._staging])
-            if self._segment.first:
-                self.last_sampled = host.allocate(4 * limits.parallel)
-            resources.callback(self.forget_steps)
-            self._resources = resources.pop_all()
-
-    def prepare(self, batch: Batch, recorded: Recorded, wishes: Sequence[Wish]) -> Leg:
-        """Describes a step, with the copies that bring its rows from the host and take them back."""
-        queued, rows = self.describe(batch, recorded, wishes), self._carried[recorded.layout.shape]
-        pairs = [
-            (box.part(0, each.buffer.size), each.buffer) for box, each in zip(next(self._boxes), rows, strict=True)
-        ]
-        if not self._segment.first:
-            queued.unsubmitted[0][:0] = self._copying(Copy(box, own) for box, own in pairs).command_buffers
-        if not self._segment.last:
-            queued.unsubmitted[-1] += self._copying(Copy(own, box) for box, own in pairs).command_buffers
-        count = sum(len(work.tokens) for work in (*batch.decodes, *batch.prompts))
-        return Leg(queued, [box.part(0, box.size // rows[0].count * count) for box, _ in pairs])
-
-    def poll(self) -> None:
-        """Takes note of the submissions that have finished, without waiting for any."""
-        while self._submitted and self.device.has_finished(self._submitted[0]):
-            self._submitted.popleft()
-            self._feed()
-
-    def forget_steps(self) -> None:
-        super().forget_steps()
-        while self._copies:
-            self._copies.popitem()[1].close()
-
-    def _forward(self, step: Step) -> Rows:
-        self._carried[step.shape], result = self._segment.forward(self.network, step)
-        if step.shape.sampled and self._segment.last:
-            sample(step, result)
-        return result
-
-    def _copying(self, copies: Iterable[Copy]) -> Program:
-        if (key := tuple(copies)) not in self._copies:
-            self._copies[key] = Program(self.device, [Stage("hand over", key)])
-        return self._copies[key]
-
-
-@dataclass(eq=False)
+@dataclass(slots=True)
 class _Flight:
     """A step on its way through the segments."""
 
+    number: int
     legs: list[Leg]
-    slots: dict[int, int]
-    """For each slot that it samples a token for, the number of that draw."""
-    awaited: "_Flight | None"
-    """The latest step that samples one of its tokens, until that has finished."""
+    awaited: int
+    """The number of the latest step that samples one of its tokens. It can't begin before that has finished."""
     begun: int = 0
     """How many of its legs have been submitted."""
 
@@ -130,6 +43,7 @@ class Pipeline(SegmentRunner):
     ) -> None:
         self._earlier: list[SegmentRunner] = []
         self._flights: deque[_Flight] = deque()
+        self._numbers, self._samplers = count(1), dict[int, int]()  # for each slot, the latest step that samples there
         surveys = [survey.of_segment(each.segment) for each in plan.segments if each.segment]
         *earlier, last = placed = list(zip(surveys, plan.segments, devices, strict=True))
         with ExitStack() as resources:
@@ -139,6 +53,7 @@ class Pipeline(SegmentRunner):
                 self._earlier.append(resources.enter_context(closing(runner)))
             super().__init__(*last, len(earlier), len(devices), kv, progress, pictures)
             self.plan = plan
+            self._first_tokens, self._last_tokens = (each.last_sampled.view().data for each in (self._earlier[0], self))
             resources.push(self._resources)
             self._resources = resources.pop_all()
 
@@ -160,11 +75,11 @@ class Pipeline(SegmentRunner):
         for runner in self.runners:
             if runner.lookups:
                 runner.lookups.expect(queued.draws, queued.mailboxes)
-        late = {work.sequence.slot for work in batch.decodes if work.tokens[0] >= LAST_SAMPLED}
-        awaited = next((flight for flight in reversed(self._flights) if not late.isdisjoint(flight.slots)), None)
-        slots = {draw.slot: index for index, draw in enumerate(queued.draws) if draw.settings}
-        self._flights.append(_Flight(legs, slots, awaited))
-        self._hand_over()
+        late = (work.tokens[0] - LAST_SAMPLED for work in batch.decodes if work.tokens[0] >= LAST_SAMPLED)
+        flight = _Flight(next(self._numbers), legs, max((self._samplers[slot] for slot in late), default=0))
+        self._samplers |= {draw.slot: flight.number for draw in queued.draws}
+        self._flights.append(flight)
+        self._hand_over(self.runners)
         return queued
 
     def draw_again(self, batch: Batch, recorded: Recorded, wishes: Sequence[Wish]) -> Queued:
@@ -180,9 +95,12 @@ class Pipeline(SegmentRunner):
         assert flight.legs[-1].queued is queued
         while not self.has_run(queued):
             runners[flight.begun - 1].advance(wait)
-            self._hand_over()
-        self._finish(self._flights.popleft())
-        self._hand_over()
+            if not self.has_run(queued):
+                self._hand_over(runners)
+        # A token that a later step is writing just now is copied again before any step reads it.
+        self._first_tokens[:] = self._last_tokens
+        self._flights.popleft()
+        self._hand_over(runners)
 
     def abandon(self) -> None:
         self._flights.clear()
@@ -190,38 +108,23 @@ class Pipeline(SegmentRunner):
             runner.abandon()
         super().abandon()
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, runners: Sequence[SegmentRunner]) -> None:
         """Takes every step as far as it can go now. Each device gets them in the order in which they were queued."""
-        runners = self.runners
         for runner in runners:
             runner.poll()
         for flight in self._flights:
-            if flight.awaited:
+            if flight.awaited >= self._flights[0].number:
                 return
-            if not flight.begun:
-                self._begin_flight(flight)
-            elif flight.begun < len(runners):
-                done, following = flight.legs[flight.begun - 1 : flight.begun + 1]
-                if runners[flight.begun - 1].has_run(done.queued):
-                    for source, target in zip(done.carried, following.carried, strict=True):
-                        target.view()[:] = source.view()
-                    runners[flight.begun].submit(following.queued)
-                    flight.begun += 1
-
-    def _begin_flight(self, flight: _Flight) -> None:
-        for queued, _ in flight.legs:
-            if queued.complete:
-                queued.complete()
-                queued.complete = None
-        self._earlier[0].submit(flight.legs[0].queued)
-        flight.begun = 1
-
-    def _finish(self, flight: _Flight) -> None:
-        """Gives a step's tokens to the first device, which embeds them."""
-        drawn, tokens = flight.legs[-1].queued, self._earlier[0].last_sampled.view(np.uint32)
-        results = drawn.mailboxes.read([0] * len(drawn.draws))
-        for slot, index in flight.slots.items():
-            tokens[slot] = results[index].token or 0
-        for later in self._flights:
-            if later.awaited is flight:
-                later.awaited = None
+            legs, at = flight.legs, flight.begun
+            if at == 0:
+                for queued, _ in legs:
+                    if queued.complete:
+                        queued.complete()
+                        queued.complete = None
+            elif at < len(legs) and runners[at - 1].has_run(legs[at - 1].queued):
+                for source, target in zip(legs[at - 1].carried, legs[at].carried, strict=True):
+                    target[:] = source
+            else:
+                continue
+            runners[at].submit(legs[at].queued)
+            flight.begun += 1

@@ -66,7 +66,7 @@ class Recorded(NamedTuple):
 
 
 @dataclass
-class _Staging:
+class Staging:
     """The host memory of one queued step, and for each size of description the program that copies it over."""
 
     description: Buffer
@@ -146,7 +146,7 @@ class Runner:
             if model:
                 self._drafted_states = lasting.allocate(model.network.layout.hidden_state * limits.parallel)
             self._staging = [
-                _Staging(host.allocate(size), Mailboxes(host, draws, self.network.vocabulary), {})
+                Staging(host.allocate(size), Mailboxes(host, draws, self.network.vocabulary), {})
                 for _ in range(self.most_queued)
             ]
             self._turns = cycle(self._staging)
@@ -204,7 +204,7 @@ class Runner:
 
     def describe(self, batch: Batch, recorded: Recorded, wishes: Sequence[Wish]) -> Queued:
         """Writes a batch's description, and lists the command buffers that run it."""
-        staging, works, size = next(self._turns), [*batch.decodes, *batch.prompts], recorded.layout.size
+        staging, works = next(self._turns), [*batch.decodes, *batch.prompts]
         if not wishes and recorded.layout.shape.sampled:  # the kernels for a lone row of logits count on having one
             wishes = [Wish(0, 0, _ANY_TOKEN)]
         chunks, draws = list(map(self._chunk, works)), []
@@ -223,18 +223,14 @@ class Runner:
         if self.lookups:
             complete = self.lookups.write(works, recorded.layout.part(staging.description, "n-grams").view())
 
-        if size not in staging.uploads:
-            upload = Copy(staging.description.part(0, size), self._description)
-            staging.uploads[size] = Program(self.device, [Stage("describe batch", [upload])])
-        first, *rest = self._program(recorded, works).command_buffers
-        before = staging.uploads[size].command_buffers
+        submissions = self._submissions(self._program(recorded, works), recorded.layout, staging)
         if batch.copies:
             self._close_copies(staging)
             parts = ((source.memory[self._part], target.memory[self._part]) for source, target in batch.copies)
             copies = [Stage("copy page", [Copy(source, target)]) for source, target in parts if source.size]
             staging.copies = Program(self.device, copies)
-            before = [*staging.copies.command_buffers, *before]
-        return Queued(staging.mailboxes, draws, deque([[*before, first], *([commands] for commands in rest)]), complete)
+            submissions[0][:0] = staging.copies.command_buffers
+        return Queued(staging.mailboxes, draws, deque(submissions), complete)
 
     def submit(self, queued: Queued) -> None:
         self._backlog.append(queued)
@@ -301,6 +297,14 @@ class Runner:
             self._shallower[shape, depth] = Program(self.device, self.build(shape, depth)[0].stages)
         return self._shallower[shape, depth]
 
+    def _submissions(self, program: Program, layout: BatchLayout, staging: Staging) -> list[list[Handle]]:
+        """The command buffers of each of a step's submissions. The first begins by uploading the description."""
+        if (size := layout.size) not in staging.uploads:
+            upload = Copy(staging.description.part(0, size), self._description)
+            staging.uploads[size] = Program(self.device, [Stage("describe batch", [upload])])
+        first, *rest = program.command_buffers
+        return [[*staging.uploads[size].command_buffers, first], *([commands] for commands in rest)]
+
     def _feed(self) -> None:
         """Submits queued work.
 
@@ -357,7 +361,7 @@ class Runner:
         return [(kept(pages, at - 1) if 0 < at <= known else own, own * (at == places[-1])) for at in places]
 
     @staticmethod
-    def _close_copies(staging: _Staging) -> None:
+    def _close_copies(staging: Staging) -> None:
         if copies := staging.copies:
             staging.copies = None
             copies.close()

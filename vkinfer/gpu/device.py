@@ -18,6 +18,7 @@ DEADLINE_SECONDS = 60
 
 _PARTING_SECONDS = 3  # the same after Ctrl-C, when the wait is only for cleaning up
 _POLL_SECONDS = 0.1  # waits return to Python this often, so that Ctrl-C is answered
+_SPIN_SECONDS = 0.005  # a sleeping thread wakes about 0.15 ms late, which matters little after a longer wait
 _CPU_PATIENCE = 20  # a driver that runs on the CPU gets this many times as long while it is seen to compute
 
 
@@ -65,11 +66,13 @@ class Device:
             "VkSemaphore[1]", [create(lib.vkCreateSemaphore, "VkSemaphore", self.handle, timeline)]
         )
         self._numbered = self._submitted = self._finished = 0
+        self.polling = False
+        """Whether a wait keeps a core busy at first, so as to end at once."""
         self._loss: str | None = None
         self._hung = self._interrupted = self._closed = False
 
         # A token costs one submit and one wait, so their structures are built once.
-        self._value, self._commands = ffi.new("uint64_t[1]"), ffi.new("VkCommandBuffer[8]")
+        self._value, self._commands = ffi.new("uint64_t[1]"), ffi.new("VkCommandBuffer[4]")
         signal = vk.VkTimelineSemaphoreSubmitInfo(pSignalSemaphoreValues=self._value)
         self._submit = vk.VkSubmitInfo(pNext=signal, pCommandBuffers=self._commands, pSignalSemaphores=self._timeline)
         self._wait = vk.VkSemaphoreWaitInfo(pSemaphores=self._timeline, pValues=self._value)
@@ -102,16 +105,19 @@ class Device:
 
     def wait(self, submission: int) -> None:
         """Return once that submission has finished. Raises `DeviceLost` if the queue stands still for too long."""
-        self._wait_for(submission, DEADLINE_SECONDS)
+        if not (self.polling and self.has_finished(submission, _SPIN_SECONDS)):
+            self._wait_for(submission, DEADLINE_SECONDS)
 
-    def has_finished(self, submission: int) -> bool:
-        """Whether that submission has finished. It doesn't wait."""
+    def has_finished(self, submission: int, within: float = 0) -> bool:
+        """Whether that submission finishes within so many seconds, for which it asks again and again."""
         self.require_usable()
-        self._value[0] = submission
-        self._check(result := lib.vkWaitSemaphores(self.handle, ffi.addressof(self._wait), 0))
-        if not result:
-            self._finished = max(self._finished, submission)
-        return not result
+        self._value[0], info, end = submission, ffi.addressof(self._wait), time.perf_counter() + within
+        while result := lib.vkWaitSemaphores(self.handle, info, 0):
+            if result < 0 or time.perf_counter() >= end:
+                self._check(result)
+                return False
+        self._finished = max(self._finished, submission)
+        return True
 
     def finish(self) -> None:
         """Wait for the queue without raising, even on a lost device: the step before anything is destroyed."""

@@ -17,6 +17,8 @@ def forked() -> bool:
 def claim_vulkan() -> None:
     """Make Vulkan this process's own, or raise if it is an ancestor's."""
     global _owner
+    if _owner == os.getpid():
+        return
     if forked():
         raise VkinferError(
             "A forked process can't use the GPU once its parent has. Start processes with 'spawn', as in "

@@ -10,6 +10,7 @@ from vkinfer.measure.check.formulas import EPSILON, rms_norm, softmax
 from vkinfer.measure.check.harness import Array, Case, Expectation, Harness, reader
 from vkinfer.measure.check.tensors import random_weights
 from vkinfer.ops.batch import LAST_SAMPLED, Draw, StepShape
+from vkinfer.ops.copies import copy_stage
 from vkinfer.ops.embed import embed, note_tokens, output_rows
 from vkinfer.ops.formats import FORMATS
 from vkinfer.ops.norm import Norm, normalize
@@ -51,6 +52,11 @@ def _noted_tokens(harness: Harness) -> Expectation:
     step.last_sampled.view(np.uint32)[0] = 99
     note_tokens(step)
     return Expectation(step.stages, lambda: kept.pages[0].view(np.uint32)[8:12, None] * 1.0, np.c_[[7.0, 300, 99, 41]])
+
+
+def _handed_rows(harness: Harness) -> Expectation:
+    x, y = np.random.default_rng(0).normal(size=(3, 600)), harness.blank(3, 600)
+    return Expectation([copy_stage("hand over", [(harness.rows(x).buffer, y.buffer)])], reader(y, 3), x)
 
 
 def _greedy(harness: Harness) -> Expectation:
@@ -106,7 +112,8 @@ def _draw(
 
 CASES = (
     Case("output rows", "of two prompts", _output_rows),
-    Case("noted tokens", "on the last of several devices", _noted_tokens),
+    Case("several devices", "rows that are handed over", _handed_rows),
+    Case("several devices", "tokens noted on the last", _noted_tokens),
     Case("norm", "RMS", partial(_norm, False)),
     Case("norm", "LayerNorm", partial(_norm, True)),
     Case("sampling", "greedy, with a penalty", _greedy),
