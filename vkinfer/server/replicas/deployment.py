@@ -28,11 +28,12 @@ from vkinfer.server.replicas.replica import Recipe, Replica, planned_parallel
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _RETRY_SECONDS = 0.05  # at most, between the router's rounds when all are full; a free place stays empty meanwhile
 _HEALTH_CHECK_SECONDS = 2
-_STATUS_SECONDS = 0.5
+_STATUS_SECONDS = 1
 _SILENCE_SECONDS = 10  # of the cluster's head, after which /health fails
 _QUIET = {"log_level": "CRITICAL", "enable_access_log": False}  # its errors are tracebacks of what the log says anyway
 # Serve's controller calls a deprecated function there.
 _QUIET_CONTROLLER = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore:::ray.runtime_context"}}}
+_USUAL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}  # at Ray's 15, the GPU would wait for any busy process
 _OUR_ERROR = re.compile(r"^vkinfer\.[\w.]+: (.+)", re.MULTILINE)  # the last line of a traceback
 
 
@@ -115,7 +116,7 @@ def deployed(name: str, recipe: Recipe, count: int, is_shared: bool) -> Iterator
         application = serve.deployment(
             Replica,
             num_replicas=count,
-            ray_actor_options=resources,
+            ray_actor_options={**resources, "runtime_env": _USUAL_PRIORITY},
             max_ongoing_requests=_parallel(recipe, resources),
             request_router_config=RequestRouterConfig(
                 request_router_class=_ROUTER,

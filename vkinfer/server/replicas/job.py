@@ -13,8 +13,9 @@ from vkinfer.server.record import CLIENT_LEFT, Outcome, Recorder, model_of
 from vkinfer.server.response_store import ResponseStore, Stored
 from vkinfer.server.routes import Router
 
-PARTS_A_SECOND = 1000
-"""For all the streams of a server together. One process takes them in, and Ray costs it about 0.3 ms for each."""
+PARTS_A_SECOND = 250
+"""For all the streams of a server together. One process takes them in, and Ray costs it about 2 ms for each."""
+_LEAST_PAUSE = 0.02  # seconds; nobody sees that, and sending a part holds the interpreter's lock against the engine
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class Answerer:
                 if is_last:
                     return
                 if number:  # the first part may have only the headers, and the first token must not wait
-                    await asyncio.wait([route], timeout=self._jobs * self._replicas / PARTS_A_SECOND)
+                    pause = max(self._jobs * self._replicas / PARTS_A_SECOND, _LEAST_PAUSE)
+                    await asyncio.wait([route], timeout=pause)
         finally:
             self._jobs -= 1
             route.cancel()
