@@ -44,8 +44,8 @@ def cached(cache, kept, positions):
     return [decoded(cache, part.copy()) for part in np.stack(rows, axis=2)]
 
 
-def decoded(cache, rows):
-    """From the formats that `kv.slang` describes."""
+def decoded(cache, rows, dtype=np.float64):
+    """From the formats that `kv.slang` describes. Codes are multiplied by their scales in that type."""
     bits, dims = cache.format.bits, cache.dims
     if cache.format.narrow_float == "Half":
         values = rows.view(np.float16)
@@ -56,7 +56,7 @@ def decoded(cache, rows):
         quads = words if bits == 8 else np.concatenate([words & 15, words >> 4], axis=-1)
         codes = quads.reshape(*rows.shape[:2], dims)
         scales = rows[..., dims * bits // 8 :].copy().view(np.float32)[..., : dims // 32]
-        values = (codes - 2.0 ** (bits - 1)) * np.repeat(scales, 32, axis=-1)
+        values = (codes - 2.0 ** (bits - 1)).astype(dtype) * np.repeat(scales, 32, axis=-1).astype(dtype)
     return values[..., : cache.heads.size].astype(np.float64).transpose(1, 0, 2)
 
 

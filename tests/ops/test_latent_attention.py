@@ -69,19 +69,21 @@ class Layer:
         self.attend(step, queries[:1], keys)
         self.rig.run([replace(step.stages[-2], commands=step.stages[-2].commands[-1:])])
 
-    def cached(self, kept, count):
+    def cached(self, kept, count, dtype):
         pages = [kept.pages[at // PAGE].view()[self.cache.offset :] for at in range(0, count, PAGE)]
-        return decoded(self.cache, np.concatenate(pages).reshape(1, len(pages) * PAGE, -1)[:, :count].copy())[:, 0]
+        rows = np.concatenate(pages).reshape(1, len(pages) * PAGE, -1)[:, :count].copy()
+        return decoded(self.cache, rows, dtype)[:, 0]
 
     def turned(self, pairs):
         """For rows that begin at position 0."""
         turns = GAIN * np.exp(1j * np.arange(len(pairs))[:, None] * self.frequencies)
         return (pairs.copy().view(complex) * turns.reshape(len(pairs), *[1] * (pairs.ndim - 2), -1)).view(float)
 
-    def expected(self, kept, queries, keys, start):
+    def expected(self, kept, queries, keys, start, dtype):
+        """The cache is checked against the keys, and attention is computed from the cache as `dtype` holds it."""
         latents, turning = np.split(keys, [self.heads.latent], axis=1)
         normalized = latents / np.sqrt((latents**2).mean(axis=1, keepdims=True) + 0.1) * self.gains
-        cached = self.cached(kept, len(keys))
+        cached = self.cached(kept, len(keys), dtype)
         assert error(cached, np.hstack([normalized, self.turned(turning)])) < ROUNDING[self.kv_type] + SINES
         latents, turning = np.split(cached, [self.heads.latent], axis=1)
         expanded = (latents @ self.k_b).swapaxes(1, 2)  # [head, dimension, key]
@@ -106,7 +108,9 @@ def check(layer, shape, spans, change=None):
     step = rig.batch(shape, chunks, min(shape.decodes, sum(tokens == 1 for _, tokens in spans)))
     output = layer.attend(step, *(np.concatenate([each[part][each[3] :] for each in sequences]) for part in (1, 2)))
     rig.run(step.stages)
-    expected = np.concatenate([layer.expected(*sequence) for sequence in sequences])
+    on_matrices = any(each.path.stem == "attention_latent" for stage in step.stages for each in stage.kernels)
+    dtype = np.float16 if on_matrices else np.float64  # the matrix hardware takes a quantized cache as halves
+    expected = np.concatenate([layer.expected(*sequence, dtype) for sequence in sequences])
     assert np.isnan(read(output)[len(expected) :]).all(), "rows past the batch were written"
     return error(read(output)[: len(expected)], expected)
 
