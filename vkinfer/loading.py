@@ -23,8 +23,8 @@ from vkinfer.engine.settings import LoadSettings
 from vkinfer.engine.split import common_appetite, plan_split
 from vkinfer.engine.survey import Survey
 from vkinfer.errors import VkinferError, VkinferWarning
-from vkinfer.files.choice import head_beside
 from vkinfer.files.gguf import GgufFile, is_embedder, read_gguf, require_language_model
+from vkinfer.files.heads import find_head
 from vkinfer.files.lora import read_adapters
 from vkinfer.gpu.capabilities import configured_capabilities
 from vkinfer.gpu.description import Description
@@ -50,7 +50,7 @@ def load_model(
     Such a caller has planned for no prediction head, so none is used.
     """
     if settings.speculate and not settings.draft and budget is None:
-        settings = replace(settings, draft=_head_for(file))
+        settings = replace(settings, draft=_head_for(file, progress))
     surveys = _survey(file, settings)  # a bad file is refused before Vulkan is started
     return _guarded(lambda report: _load(surveys, settings, wanted, report, budget), progress)
 
@@ -112,12 +112,12 @@ def _guarded(load: Callable[[Progress], Result], progress: Progress) -> Result:
         return guard.run(lambda: load(report))
 
 
-def _head_for(file: GgufFile) -> GgufFile | None:
-    """The file that has the model's prediction head: its own, or one in the same folder."""
+def _head_for(file: GgufFile, progress: Progress) -> GgufFile | None:
+    """The file that has the model's prediction head: its own, or one that came with it."""
     if has_head(file):
         return file
-    name = head_beside(file.path.name, [path.name for path in file.path.parent.glob("*.gguf")])
-    return head if name and is_head_alone(head := read_gguf(file.path.with_name(name))) else None
+    path = find_head(file.path, progress)
+    return head if path and is_head_alone(head := read_gguf(path)) else None
 
 
 def _survey(file: GgufFile, settings: LoadSettings, part_bytes: int = PART_BYTES) -> list[Survey]:

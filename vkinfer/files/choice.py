@@ -23,12 +23,16 @@ _QUANTIZATION = re.compile(r"(?<![a-z0-9])(?:ud-)?((?:[it]?q\d|bf16|fp?16|fp?32|
 
 
 def head_beside(model: str, files: Collection[str]) -> str | None:
-    """Among the names in a folder, that of the model's prediction head: `mtp-` and its name, in any quantization."""
+    """Among these files, the model's prediction head: `mtp-` and the model's name, in the usual quantization or any."""
 
-    def stem(name: str) -> str:
-        return _QUANTIZATION.split(name.lower().removesuffix(".gguf"))[0].rstrip("-._")
+    def stem(file: str) -> str:
+        return _QUANTIZATION.split(file.rpartition("/")[2].lower().removesuffix(".gguf"))[0].rstrip("-._")
 
-    return min((file for file in files if stem(file) == f"mtp-{stem(model)}"), default=None)
+    def rank(file: str) -> tuple[int, str]:
+        return (*PREFERRED, type := quantization_of(file).upper()).index(type), file
+
+    heads = (file for file in files if file.lower().endswith(".gguf") and stem(file) == f"mtp-{stem(model)}")
+    return min(heads, key=rank, default=None)
 
 
 def list_models(files: Collection[str]) -> list[str]:

@@ -131,3 +131,21 @@ def _write(path: Path, text: str) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as partial:
                 partial.write_text(text, "ascii")
+
+
+def snapshot_of(model: Path) -> Snapshot | None:
+    """The commit in the Hub's cache that a file is part of, with the files that the Hub last listed."""
+    for folder in model.parents:
+        if folder.parent.name == "snapshots" and (cached := folder.parent.parent.name).startswith("models--"):
+            repository = cached.removeprefix("models--").replace("--", "/")
+            if repository_folder(repository) == folder.parent.parent:
+                return Snapshot(repository, folder.name, listed_files(repository) or [])
+    return None
+
+
+def files_near(model: Path) -> tuple[Path, list[str]]:
+    """The folder in which to look for a model's companions, and its GGUF files. In the cache it is the whole commit."""
+    if snapshot := snapshot_of(model):
+        folder = snapshot.folder
+        return folder, [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+    return model.parent, [path.name for path in model.parent.glob("*.gguf")]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from vkinfer.files.choice import list_models, quantization_of
-from vkinfer.files.hub_cache import Snapshot, keep, listed_files, repository_folder
+from vkinfer.files.hub_cache import files_near, keep, snapshot_of
 from vkinfer.files.ollama import ollama_models
 from vkinfer.progress import Progress
 
@@ -30,11 +30,7 @@ def projectors_on_disk(model: Path) -> list[Path]:
     if model.parent.name == "blobs":
         owners = (each.layers for each in ollama_models() if model in each.layers.get("model", ()))
         return next((layers.get("projector", []) for layers in owners), [])
-    if snapshot := _snapshot_of(model):
-        folder = snapshot.folder
-        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
-    else:
-        folder, files = model.parent, [path.name for path in model.parent.glob("*.gguf")]
+    folder, files = files_near(model)
     return [folder / file for file in choose_projectors(model.name, files)]
 
 
@@ -43,7 +39,7 @@ def download_projector(model: Path, architecture: str, progress: Progress) -> Pa
 
     Nothing is downloaded for an architecture that none of `SERVED` is for.
     """
-    snapshot = _snapshot_of(model) if any(architecture in served for served in SERVED.values()) else None
+    snapshot = snapshot_of(model) if any(architecture in served for served in SERVED.values()) else None
     if not snapshot or not (listed := choose_projectors(model.name, snapshot.files)):
         return None
     from vkinfer.files.download import fetch  # slow to import
@@ -80,13 +76,3 @@ def _stem(file: str) -> str:
     type = quantization_of(name)
     stem = name.rpartition(type)[0] if type != name or type.upper() in _PREFERRED else name
     return stem.removesuffix("ud-").strip("-._")
-
-
-def _snapshot_of(model: Path) -> Snapshot | None:
-    """The commit in the Hub's cache that a file is part of, with the files that the Hub last listed."""
-    for folder in model.parents:
-        if folder.parent.name == "snapshots" and (cached := folder.parent.parent.name).startswith("models--"):
-            repository = cached.removeprefix("models--").replace("--", "/")
-            if repository_folder(repository) == folder.parent.parent:
-                return Snapshot(repository, folder.name, listed_files(repository) or [])
-    return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vkinfer.errors import VkinferError
-from vkinfer.files.choice import list_models
+from vkinfer.files.choice import head_beside, list_models
 from vkinfer.files.conversions import conversion_path, find_conversion
 from vkinfer.files.hub import find_on_disk, parse_name
 from vkinfer.files.hub_cache import Snapshot, cached_checkpoint, cached_snapshots, refs_to, repository_folder
@@ -104,8 +104,9 @@ def _plan_download(file: str, used: Snapshot, snapshots: list[Snapshot]) -> Remo
     kept = {branch for snapshot in holders if snapshot != used for branch in branches(snapshot)}
     holders = [snapshot for snapshot in holders if snapshot == used or not branches(snapshot)]
 
-    if list_models(used.files) == [file]:  # the last model takes its projector along, if vkinfer downloaded that
-        shards += [name for name in choose_projectors(file, used.files) if f"vkinfer/{name}" in refs_to(used)]
+    if list_models(used.files) == [file]:  # the last model takes its companions along, if vkinfer downloaded them
+        companions = [*choose_projectors(file, used.files), *filter(None, [head_beside(file, used.files)])]
+        shards += [name for name in companions if f"vkinfer/{name}" in refs_to(used)]
     entries = []
     for snapshot in holders:
         for entry in (snapshot.folder / shard for shard in shards if shard in snapshot.files):
