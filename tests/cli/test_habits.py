@@ -35,6 +35,8 @@ def test_a_context_in_thousands_or_in_full(vkinfer, scripted, given, tokens):
         (["chat", "-ctk", "q8_0"], "--kv-type"),
         (["run", "-fa"], "flash attention"),
         (["serve", "-np", 4], "called --parallel"),
+        (["run", "-ts", "3,1"], "called --tensor-split"),
+        (["run", "--moe-cache-mib", 4000], "caches experts"),
         (["run", "-m", "b.gguf", "-m", "c.gguf"], "one model"),
         (["run", "-m"], "name of a model"),
     ],

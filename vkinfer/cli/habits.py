@@ -13,7 +13,10 @@ _ADVICE = {
         "It runs every layer on the GPU, and by itself leaves the weights that don't fit there in host memory. "
         "--max-memory limits what it takes of the GPU."
     ),
-    "-sm --split-mode -ts --tensor-split -mg --main-gpu -dev": "It runs a model on one device, which --device chooses.",
+    "--moe-cache-mib": "It caches experts whenever they don't fit, in all that is free of the GPU or of --max-memory.",
+    "-sm --split-mode -ts --tensor-split -mg --main-gpu -dev": (
+        "--device chooses the GPU. Most commands also take a list, such as 0,1, and divide the layers among those."
+    ),
     "-t --threads -tb --threads-batch --numa": "The device does all the arithmetic, so there are no threads to set.",
     "-fa --flash-attn": "It always uses flash attention.",
     "-b --batch-size -ub --ubatch-size": "It chooses the size of each step from the device and its memory.",
@@ -47,6 +50,7 @@ _OTHER_NAMES = {
     "--chat-template-file": "--chat-template",
     "-md --model-draft": "--draft",
     "-np": "--parallel",
+    "-ts": "--tensor-split",
 }
 
 
