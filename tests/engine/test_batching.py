@@ -158,7 +158,7 @@ def test_a_pool_may_lie_in_many_allocations_and_stays_within_the_budget(monkeypa
         generations = [endless(model, prompt(390, seed), 2) for seed in range(8)]
         outcomes = serve(model.engine, dict.fromkeys(generations, 0))
         pool = model.engine.runner.kv.pages
-        assert len({page.memory.block for page in pool.pages}) > 4
+        assert len({part.block for page in pool.pages for part in page.memory}) > 4
         assert len(pool.pages) == pool.capacity < 8 * 4
         assert_own_logits(model, generations[-1], outcomes[generations[-1]])
 

@@ -27,7 +27,7 @@ def family(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Block, "__init__", noted)
         patch.setattr(Block, "close", lambda block: (sizes.pop(block, 0), close(block)))
-        patch.setattr("vkinfer.loading._head_for", lambda file: None)  # the drafts below are dictated
+        patch.setattr("vkinfer.loading._head_for", lambda *_: None)  # the drafts below are dictated
         with load(path, CONTEXT, parallel=3) as model:
             yield model, tokens, expected, sizes
 
