@@ -16,7 +16,7 @@ each_type = pytest.mark.parametrize("type", K_QUANTS, ids=lambda type: type.name
 
 
 def write_model(folder, layers, change=lambda weights: None):
-    """Its rows are one block long, and its weights have heavy tails, as trained ones do."""
+    """Its rows are one block long, and its weights have heavy tails, as trained ones do. Its norms' gains are 1."""
     block = {"input_layernorm": (256,), "post_attention_layernorm": (256,), "mlp.down_proj": (256, 256)}
     block |= {f"self_attn.{name}_proj": (rows, 256) for name, rows in {"q": 256, "k": 64, "v": 64, "o": 256}.items()}
     block |= {f"mlp.{name}_proj": (256, 256) for name in ("gate", "up")}
@@ -24,6 +24,7 @@ def write_model(folder, layers, change=lambda weights: None):
     shapes |= {f"model.layers.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
     random = np.random.default_rng(0)
     weights = {f"{name}.weight": (random.standard_t(5, size) / 32).astype(np.float16) for name, size in shapes.items()}
+    weights |= {name: np.ones_like(gains) for name, gains in weights.items() if "norm" in name}
     change(weights)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": layers, "num_key_value_heads": 1}
     return write_checkpoint(folder, weights, **sizes)
@@ -40,11 +41,12 @@ def by_llama_quantize(source, mix):
 
 
 def values(tensor):
-    return gguf.dequantize(tensor.data, tensor.type)
+    return gguf.dequantize(tensor.data, tensor.type).reshape(tensor.shape)
 
 
 def round_trip(weights, type):
-    return gguf.dequantize(quantize_k(np.asarray(weights, np.float32), type), type)
+    weights = np.asarray(weights, np.float32)
+    return gguf.dequantize(quantize_k(weights, type, np.ones(weights.shape[-1], np.float32)), type)
 
 
 @pytest.mark.parametrize("mix", ["q2_k", "q3_k_s", "q4_k_m", "q5_k_s", "q6_k"])
@@ -67,6 +69,33 @@ def test_q6_k_keeps_the_large_weights_as_well_as_llama_quantize(tmp_path):
         values(f.tensors["output.weight"]) for f in (converted(folder, "q6_k"), by_llama_quantize(exact, "q6_k"))
     )
     assert np.linalg.norm(weights * (ours - weights)) <= np.linalg.norm(weights * (theirs - weights))
+
+
+@pytest.mark.parametrize("mix", ["q3_k_m", "q5_k_m"])
+def test_outputs_are_more_exact_than_llama_quantize_s_where_a_norm_amplifies_a_few_inputs(tmp_path, mix):
+    def amplify(weights):
+        for offset, gains in enumerate(gains for name, gains in weights.items() if "norm" in name):
+            gains[offset::64] = -20  # each norm picks other columns
+
+    folder = write_model(tmp_path / "model", 1, amplify)
+    exact = converted(folder, "f16")
+    files = converted(folder, mix), by_llama_quantize(exact, mix)
+    readers = {"output": "output_norm"} | {f"blk.0.attn_{part}": "blk.0.attn_norm" for part in "qkv"}
+    for matrix, norm in (readers | {f"blk.0.ffn_{part}": "blk.0.ffn_norm" for part in ("gate", "up")}).items():
+        weights, gains = (values(exact.tensors[f"{name}.weight"]) for name in (matrix, norm))
+        ours, theirs = (np.square((values(f.tensors[f"{matrix}.weight"]) - weights) * gains).sum() for f in files)
+        assert ours < 0.75 * theirs, matrix
+
+
+@pytest.mark.parametrize("usual", [0, 1e-40, 1])
+@pytest.mark.filterwarnings("error")
+def test_no_gain_spoils_the_other_columns(tmp_path, usual):
+    def distort(weights):
+        weights["model.norm.weight"] = np.where(np.arange(256) % 16, usual, 3e38).astype(np.float32)
+
+    folder = write_model(tmp_path / "model", 1, distort)
+    exact, rounded = (values(converted(folder, mix).tensors["output.weight"]) for mix in ("f16", "q6_k"))
+    assert np.linalg.norm(rounded - exact) < 0.04 * np.linalg.norm(exact)
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +132,9 @@ def test_degenerate_blocks(type):
 
 @each_type
 def test_a_row_does_not_depend_on_the_rest_of_its_matrix(type):
-    matrix = np.random.default_rng(1).standard_normal((300, 512), np.float32)
-    np.testing.assert_array_equal(quantize_k(matrix, type)[-2:], quantize_k(matrix[-2:], type))
+    random = np.random.default_rng(1)
+    matrix, importance = random.standard_normal((300, 512), np.float32), 1 + random.exponential(size=512)
+    np.testing.assert_array_equal(quantize_k(matrix, type, importance)[-2:], quantize_k(matrix[-2:], type, importance))
 
 
 @pytest.mark.parametrize("value", [1e12, -3e38])

@@ -19,6 +19,7 @@ from vkinfer.files.checkpoint.reader import Checkpoint, Weight
 from vkinfer.files.checkpoint.vision import describe_tower, has_tower
 from vkinfer.files.download import HubUnreachableError, adopt, fetch, latest_snapshot
 from vkinfer.files.hub_cache import Snapshot, cached_checkpoint
+from vkinfer.files.importance import column_importance
 from vkinfer.files.k_quants import K_QUANTS, quantize_k
 from vkinfer.files.mixes import MIXES, choose_types
 from vkinfer.files.names import parse_hub_name
@@ -157,12 +158,16 @@ def _write_tensors(model: str, writer: GGUFWriter, tensors: _Tensors, progress: 
     task, done, total = f"Converting {model}", 0, sum(math.prod(weight.shape) for _, weight, _ in tensors)
     (file,) = writer.fout or []  # the writer itself takes only whole tensors
     writer.write_padding(file, file.tell())
+    weights = {name: weight for name, weight, _ in tensors}
     for name, weight, type in tensors:
         for piece in weight.pieces or [weight]:
             progress(task, done, total)
             try:
                 with np.errstate(over="raise"):
-                    (quantize_k if type in K_QUANTS else quantize)(piece.read(), type).tofile(file)
+                    if type in K_QUANTS:
+                        quantize_k(piece.read(), type, column_importance(name, weights)).tofile(file)
+                    else:
+                        quantize(piece.read(), type).tofile(file)
             except FloatingPointError:
                 raise VkinferError(f"{name} has values too large for {type.name}. Convert to bf16.") from None
             done += math.prod(piece.shape)

@@ -62,21 +62,26 @@ class _Format:
         return self.codes[0] == 0
 
 
-def quantize_k(weights: NDArray[np.float32], type: GGMLQuantizationType) -> Bytes:
-    """The bytes of each row, whose length is a multiple of `BLOCK`. Raises FloatingPointError if a unit overflows."""
-    blocks = weights.reshape(-1, BLOCK)
-    tasks = [blocks[start : start + _BLOCKS_A_TASK] for start in range(0, len(blocks), _BLOCKS_A_TASK)]
+def quantize_k(weights: NDArray[np.float32], type: GGMLQuantizationType, column_importance: Floats) -> Bytes:
+    """The bytes of each row, whose length is a multiple of `BLOCK`. Raises FloatingPointError if a unit overflows.
+
+    The squared error of each weight counts in proportion to its column's importance.
+    """
+    rows = weights.reshape(-1, weights.shape[-1])
+    step = max(_BLOCKS_A_TASK * BLOCK // rows.shape[1], 1)
+    tasks = [rows[start : start + step] for start in range(0, len(rows), step)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # NumPy lets go of the interpreter's lock
-        packed = np.concatenate(list(pool.map(partial(_quantize_blocks, K_QUANTS[type]), tasks)))
+        packed = np.concatenate(list(pool.map(partial(_quantize_rows, K_QUANTS[type], column_importance), tasks)))
     return packed.reshape(*weights.shape[:-1], -1)
 
 
-def _quantize_blocks(format: _Format, blocks: Floats) -> Bytes:
+def _quantize_rows(format: _Format, column_importance: Floats, rows: Floats) -> Bytes:
     with np.errstate(over="raise", invalid="raise"):
-        weights = blocks.reshape(-1, format.group).T.copy()
+        weights = rows.reshape(-1, format.group).T.copy()
         weights[np.abs(weights) < _NEGLIGIBLE] = 0
         sizes = np.abs(weights)
         importance = format.importance(_divide(sizes, sizes.max(axis=0)))
+        importance *= np.tile(column_importance.reshape(-1, format.group).T, len(rows))
         scale, minimum = _fit(format, weights, importance)
         return np.concatenate(format.layout(_round(format, weights, importance, scale, minimum)), axis=1)
 
