@@ -22,6 +22,7 @@ from shapes import SHAPES
 
 SUITE = "trixie"
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
+LAYERS = 6  # enough for every kind of layer that a shape has
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.model or ["llama3-8b:q4_k_m"]:
             (shape, recipe), model = name.split(":"), Path(scratch, "model.gguf")
-            synth.write(model, replace(SHAPES[shape], layers=2), recipe, hollow=True)
+            synth.write(model, replace(SHAPES[shape], layers=LAYERS), recipe, hollow=True)
             for gpu in args.gpus:
                 count, lines = spilling(GPUS[gpu], model, args.mesa, Path(scratch))
                 print(f"{gpu}, {name}: {len(lines)} of {count} kernels spill", *lines, sep="\n", flush=True)
