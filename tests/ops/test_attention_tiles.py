@@ -71,6 +71,12 @@ def test_the_f16_variant_needs_fast_halves_and_a_cache_of_them(step):
     assert not default("Xe1", step).halves
 
 
+@pytest.mark.parametrize(("name", "lanes"), [("Xe1", [8, 16, 32]), ("Xe2", [16, 16, 32]), ("Ada", [16, 32, 32])])
+def test_no_thread_gets_more_than_two_octets_of_a_head(name, lanes):
+    problems = [Attention(Heads(8, 2, size), KV_FORMATS["f16"], *DECODE) for size in (128, 256, 512)]
+    assert [problem.default(workspace(name)).lanes for problem in problems] == lanes
+
+
 @pytest.mark.parametrize("name", GPUS)
 def test_every_head_gets_workgroups_of_whole_subgroups(name):
     for disabled in ((), ["subgroups"]):

@@ -74,6 +74,12 @@ def test_another_gpus_own_tile_and_subgroups(name, subgroup, tolerance):
         check(rig, Heads(4, 1, 128), "f16", [(700, 1)], tolerance)
 
 
+def test_a_large_head_spans_several_of_intels_subgroups():
+    with emulated() as rig:
+        force(rig, lambda problem: problem.default(workspace("Xe1")), decodes=True)
+        check_batch(rig, Heads(4, 1, 256, 150), "f16", *MIXED, FLOATS)
+
+
 def test_halves_without_subgroups():
     with variant("halves", disabled=["subgroups"]) as rig:
         check(rig, HEADS, "f16", DECODE[:3], HALVES)

@@ -308,7 +308,8 @@ class Attention:
     def _scalar_sizes(self, workspace: Workspace) -> list[ScalarTile]:
         """The sizes of tile for scalar attention, the best first. The later ones take less shared memory."""
         capabilities, dims = workspace.capabilities, self.dims
-        lanes = min(head_lanes(dims), capabilities.narrow_subgroup_size or 32)
+        # A head stays within one subgroup, unless its threads would then have more octets than their registers hold.
+        lanes = max(min(head_lanes(dims), capabilities.narrow_subgroup_size or 32), head_lanes(dims // 2))
         most_queries = self._most_queries(lanes, workspace)
         sharing = self.heads.count // self.heads.kv_count
         queries = min(power_of_two_from(sharing), lanes, most_queries)
