@@ -133,12 +133,7 @@ class Engine:
                     room = self.scheduler.draft_room()
                     if lengths := speculation.lengths(room):  # a draft follows the last token, so that must be known
                         return self._retire() if self._in_flight else self._verify(speculation, list(room), lengths)
-                # A new request or a new mask waits for all that is queued, so only short steps are queued deeply.
-                while len(self._in_flight) < self.runner.most_queued - any(
-                    not step.patient for step in self._in_flight
-                ):
-                    if (batch := self.scheduler.schedule()) is None:
-                        break
+                while self._may_queue() and (batch := self.scheduler.schedule()) is not None:
                     self._queue(batch)
             except NoMemory as error:
                 self._end(job := self._owners[error.sequence])
@@ -205,6 +200,11 @@ class Engine:
             runner.pictures.encoder.warm_up()
         if self.speculation:
             self.speculation.drafter.warm_up()
+
+    def _may_queue(self) -> bool:
+        """A new request or a new mask waits for all that is queued, so only short steps are queued deeply."""
+        most = self.runner.most_queued
+        return len(self._in_flight) < (most if all(step.patient for step in self._in_flight) else most - 1)
 
     def _queue(self, batch: Batch) -> None:
         wishes, draws, rows, patient = [], [], 0, not batch.prompts

@@ -8,7 +8,7 @@ the residual stream from its host memory to the next one's, and submits the comm
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 
 from vkinfer.engine.page_memory import paged_cache
@@ -81,11 +81,6 @@ class Pipeline(SegmentRunner):
         self._flights.append(flight)
         self._hand_over(self.runners)
         return queued
-
-    def draw_again(self, batch: Batch, recorded: Recorded, wishes: Sequence[Wish]) -> Queued:
-        """The last device does this alone."""
-        assert recorded.sampler is not None
-        return super().queue(replace(batch, copies=[]), recorded._replace(program=recorded.sampler), wishes)
 
     def wait(self, queued: Queued, wait: Wait | None = None) -> None:
         """Steps must be waited for in the order in which they were queued."""

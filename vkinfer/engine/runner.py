@@ -237,9 +237,9 @@ class Runner:
         self._feed()
 
     def draw_again(self, batch: Batch, recorded: Recorded, wishes: Sequence[Wish]) -> Queued:
-        """Sample from rows that the last step, which verified this batch, left alone."""
+        """Sample from rows that the last step, which verified this batch, left alone. No other device takes part."""
         assert recorded.sampler is not None
-        return self.queue(replace(batch, copies=[]), recorded._replace(program=recorded.sampler), wishes)
+        return Runner.queue(self, replace(batch, copies=[]), recorded._replace(program=recorded.sampler), wishes)
 
     def wait(self, queued: Queued, wait: Wait | None = None) -> None:
         """Return once the step has run."""
