@@ -172,6 +172,13 @@ public struct Block6 : IBlock
         let small = bitfieldExtract(int(scales.bytes), ByteScales.bitOffset(group, half), 8);
         return { unpackHalves(scales.block).x * small, 0 };
     }
+
+    public override half2 narrowScaleAndMin(uint group, uint which)
+    {
+        let bytes = scales.bytes >> ByteScales.bitOffset(group, 0);
+        let both = bit_cast<half2>(scales.block).x * alternateBytes(bitfieldInsert(bytes, bytes >> 8, 16, 16), 0);
+        return { both[which], 0 };
+    }
 }
 
 public typealias Q2_K = Quantized<Block2>;

@@ -188,9 +188,15 @@ public struct Quantized<Block : IBlock> : IFormat, IUnpacked
     /// Those of bytes `byte` and `byte + 2`, less ZERO. Nibbles are taken where they are, which saves most shifts.
     half2 twoCodes(uint quad, uint byte)
     {
-        if (Block.BITS != 4)
+        if (LOW_BITS != 4)
             return alternateBytes(codes(quad) >> 8 * byte, Block.ZERO);
-        let word = low.words[0][quad / 2] >> 8 * byte;
-        return twoFields(word, 0x000f000f << quad % 2 * 4, half(1024 >> quad % 2 * 4), Block.ZERO);
+        let at = quad % 2 * 4;
+        let nibbles = low.words[0][quad / 2] >> 8 * byte;
+        let above = high.words[0][quad * HIGH_BITS / 8];
+        let from = quad * HIGH_BITS % 8 + 8 * byte;
+        let moved = from > at + 4 ? above >> from - at - 4 : above << at + 4 - from;
+        let mask = 0x000f000f << at;
+        let word = HIGH_BITS == 0 ? nibbles : moved ^ (nibbles ^ moved) & opaque(mask);
+        return twoFields(word, ((1 << Block.BITS) - 1) * 0x00010001 << at, half(1024 >> at), Block.ZERO);
     }
 }

@@ -185,6 +185,13 @@ def test_other_tiles(tokens, tile, options):
         assert error(*multiply(rig, tokens, [random_tensor("Q4_0", 301, 2304)], norm=True)) < BYTES
 
 
+@pytest.mark.slow
+def test_a_tile_with_so_many_sums_that_its_weights_are_loaded_late():
+    with open_rig(needs="fragments") as rig:
+        rig.force(RegisterTile(4, 4, 2))
+        assert error(*multiply(rig, 70, [random_tensor("Q6_K", 142, 512)], count=128)) < HALVES
+
+
 @pytest.mark.parametrize(
     ("count", "decodes", "name", "rows", "columns"),
     [(8, True, "Q4_K", 384, 512), (32, True, "Q4_K", 384, 512), (128, False, "F32", 32, 1024)],

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import product, starmap
+from typing import NamedTuple
 
 from vkinfer.gpu.commands import Dispatch
-from vkinfer.ops.arithmetic import divide_up, round_up
+from vkinfer.ops.arithmetic import divide_up
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.formats import Format
 from vkinfer.ops.fragments import BFLOAT, HALF
@@ -24,6 +25,22 @@ class Family(StrEnum):
     REGISTERS = "matmul_registers"
     COOPMAT = "matmul_coopmat"
     PORTABLE = "matmul_portable"
+
+
+class _Rating(NamedTuple):
+    most_bits: int
+    """Of a weight. With more, the tile's registers would spill."""
+    teraflops: int
+    """What it reaches on an H100 with Q4_K weights, when its waves are full."""
+
+
+_REGISTER_TILES = {
+    RegisterTile(1, 4, 4): _Rating(32, 285),
+    RegisterTile(2, 4, 4): _Rating(16, 345),
+    RegisterTile(3, 4, 4): _Rating(6, 355),
+    RegisterTile(2, 4, 8): _Rating(8, 365),
+    RegisterTile(2, 8, 8): _Rating(8, 400),
+}
 
 
 @dataclass(frozen=True)
@@ -158,24 +175,20 @@ class Matmul:
         bits = self.bits
         if self.tokens <= 32:
             return RegisterTile(1, 2, 2) if self.matrices == 1 else RegisterTile(2 if bits <= 16 else 1, 2, 4)
-        if self._suits_wide_tile(cores):
-            return RegisterTile(2, 8, 8)
-        heights = (1, 2, 3) if bits <= 6 else (1, 2) if bits <= 16 else (1,)  # as many rows as registers hold
+        tiles = [tile for tile in _REGISTER_TILES if bits <= _REGISTER_TILES[tile].most_bits and self._may_take(tile)]
 
-        def cost(tile: RegisterTile) -> float:
-            """A tile's relative time.
+        def seconds(tile: RegisterTile) -> float:
+            """A tile's relative time. A core runs eight warps, and a last wave takes as long as a full one."""
+            per_core = 8 // tile.row_warps
+            waves = divide_up(self._workgroups(tile), per_core * cores)
+            return waves * per_core * tile.rows * tile.tokens / _REGISTER_TILES[tile].teraflops
 
-            A core runs two workgroups at a time, and a last wave takes as long as a full one.
-            """
-            return divide_up(self._workgroups(tile), 2 * cores) * (tile.row_fragments + 0.4)
+        return min(tiles, key=seconds)
 
-        return min((RegisterTile(height, 4, 4) for height in heights), key=cost)
-
-    def _suits_wide_tile(self, cores: int) -> bool:
-        """Six bits take so long to decode that sharing them among more tokens pays, if rows are long and waves full."""
-        workgroups = self._workgroups(RegisterTile(2, 8, 8))
-        is_full = workgroups >= 0.95 * round_up(workgroups, cores) and self.tokens >= 2048
-        return is_full and self.columns >= 8192 and all(format.bits == 6 for format in self.formats)
+    def _may_take(self, tile: RegisterTile) -> bool:
+        """Eight warps gain nothing on experts, whose tiles are part empty, and were never timed with a codebook."""
+        has_codebook = any(format.has_codebook for format in self.formats)
+        return tile.row_warps == 4 or (self.matrices == 1 and self.tokens >= tile.tokens and not has_codebook)
 
     def _workgroups(self, tile: MatmulTile) -> int:
         return self.matrices * divide_up(self.rows, tile.rows) * divide_up(self.tokens, tile.tokens)
@@ -190,18 +203,7 @@ class Matmul:
             case Family.INT8:
                 tiles = list(starmap(Int8Tile, [(1, 2, 2), (2, 2, 4), (1, 4, 4), (2, 4, 4), (2, 4, 8)]))
             case Family.REGISTERS:
-                shapes = [
-                    (1, 2, 2),
-                    (1, 2, 4),
-                    (2, 2, 4),
-                    (3, 2, 4),
-                    (1, 4, 4),
-                    (2, 4, 4),
-                    (3, 4, 4),
-                    (2, 4, 8),
-                    (2, 8, 8),
-                ]
-                tiles = list(starmap(RegisterTile, shapes))
+                tiles = [*starmap(RegisterTile, [(1, 2, 2), (1, 2, 4), (2, 2, 4), (3, 2, 4)]), *_REGISTER_TILES]
             case Family.COOPMAT:
                 shapes = [(64, 32, 4), (128, 32, 4), (64, 64, 2), (64, 64, 4), (128, 64, 4), (128, 64, 8)]
                 shapes += [(128, 128, 4), (128, 128, 8), (128, 128, 16)]

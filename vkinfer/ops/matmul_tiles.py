@@ -70,10 +70,9 @@ class RegisterTile:
         return 16 * self.token_fragments * self.token_warps
 
     def launch(self, step: Step, input: Input, problem: "Matmul") -> Launch:
-        registers = self.row_fragments * (8 * self.token_fragments + 4 * problem.bits)  # for the sums and the weights
         constants: dict[str, Constant] = {
             **(step.workspace.fragments or {}),
-            "AHEAD": 2 if registers <= 128 else 1,
+            **self._schedule(problem.bits, step.workspace.capabilities),
             "THREADS": WARP * self.row_warps * self.token_warps,
             "ROW_FRAGMENTS": self.row_fragments,
             "TOKEN_FRAGMENTS": self.token_fragments,
@@ -82,6 +81,16 @@ class RegisterTile:
         }
         staged = input.stage_halves(step, problem.element(step.workspace), self.tokens, fragment_order=True)
         return Launch("matmul_registers", self.rows, problem.columns, staged, constants)
+
+    def _schedule(self, bits: int, capabilities: Capabilities) -> dict[str, Constant]:
+        """When the kernel loads what, so that its registers and shared memory just suffice."""
+        sums = 8 * self.row_fragments * self.token_fragments
+        if sums >= 128:
+            return {"PASSES": 2, "AHEAD": 1, "STORE_AT": 1, "WEIGHTS_AT": 3}
+        if self.row_fragments == 2 and bits <= 8 and 512 * self.tokens < capabilities.shared_memory:
+            return {"PASSES": 4, "AHEAD": 1, "STORE_AT": 1, "WEIGHTS_AT": 0}
+        ahead = 2 if sums + 4 * self.row_fragments * bits <= 128 else 1
+        return {"PASSES": 2, "AHEAD": ahead, "STORE_AT": 0, "WEIGHTS_AT": 0}
 
 
 @dataclass(frozen=True)
