@@ -116,7 +116,7 @@ public struct Attention<Kv : IKvFormat>
     }
 
     /// Finds the prompt that has this one of all the prompts' tiles, each of `size` queries, and makes `tile` count
-    /// from that prompt's first. Past the last tile, the chunk has no rows.
+    /// within that prompt. Its last tiles have the most keys, so they come first. Past the end, the chunk has no rows.
     public Chunk prompt(inout uint tile, uint size)
     {
         let header = *batch;
@@ -125,7 +125,10 @@ public struct Attention<Kv : IKvFormat>
             let chunk = loadChunk(chunks, header.decodes + i);
             let tiles = divideUp(chunk.rows * SHARING, size);
             if (tile < tiles)
+            {
+                tile = tiles - 1 - tile;
                 return chunk;
+            }
             tile -= tiles;
         }
         return { 0, 0, 0, 0 };
