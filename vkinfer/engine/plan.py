@@ -68,6 +68,10 @@ class Appetite:
         busy_rows = min(max(8 * cores, 128), 1024)  # on an H100, 55 ms of an 8B model
         return Appetite(min(max(cores, 4), MOST_PARALLEL), max(2 * busy_rows, _USUAL_ROWS), busy_rows)
 
+    def sparse(self) -> "Appetite":
+        """The same for a mixture, whose experts each get few of a step's rows. A large GPU can afford twice as many."""
+        return replace(self, rows=2 * self.rows) if self.rows > _USUAL_ROWS else self
+
     def streaming(self) -> "Appetite":
         """The same for a model whose experts cross the bus in each step, which takes as long for few rows as many."""
         return replace(self, rows=8 * self.rows, busy_rows=max(self.busy_rows, min(self.rows, _USUAL_ROWS)))
@@ -114,6 +118,8 @@ def plan(survey: Survey, budget: Budget, appetite: Appetite, ctx: int | None, pa
     host = None if budget.host is None else budget.host - hosted[Use.LOOKUP]
     if cached := cached_bytes(survey, hosted[Use.EXPERTS], host) if Use.MATRIX not in hosted else 0:
         hosted[Use.EXPERTS], appetite = cached, appetite.streaming()
+    elif survey.expert_share and not survey.segment:
+        appetite = appetite.sparse()
 
     weights = survey.weights() - hosted.total()
     room = budget.device - weights - _SPARE_BYTES
