@@ -60,7 +60,8 @@ def reordering_cpu():
         if not self._device.capabilities.cpu or self._timestamps is not None:
             return record(self, part, first)
         runs = [[]]
-        for piece, waits in zip(part, barriers(piece.stage for piece in part), strict=True):
+        waves = barriers(replace(piece.stage, waits=False) for piece in part)  # a counter needs this order too
+        for piece, waits in zip(part, waves, strict=True):
             runs += [[]] * waits
             runs[-1].insert(0, piece._replace(stage=replace(piece.stage, commands=piece.stage.commands[::-1])))
         return record(self, [piece for run in runs for piece in run], first)

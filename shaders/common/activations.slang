@@ -57,12 +57,19 @@ public struct Input
     /// Padded with zeros.
     public float* normWeights;
 
-    /// Only starts the loads.
+    /// These three only start the loads.
     public Loaded load(uint row, uint octet)
     {
-        let at = min(octet, OCTETS - 1) * 8;
-        let values = Octet.load(rows + row * GROUPS * 32 + at);
-        return { values, NORMALIZE ? Octet.load(normWeights + at) : values, octet };
+        let values = loadValues(row, octet);
+        return { values, loadNorm(octet).weights, octet };
+    }
+
+    public Octet loadValues(uint row, uint octet) { return Octet.load(rows + row * GROUPS * 32 + min(octet, OCTETS - 1) * 8); }
+
+    public Loaded loadNorm(uint octet)
+    {
+        let zeros = Octet(float4(0), float4(0));
+        return { zeros, NORMALIZE ? Octet.load(normWeights + min(octet, OCTETS - 1) * 8) : zeros, octet };
     }
 
     /// 1 / rms of the row, from every thread's `squares`; 1 without a norm, or with segments.

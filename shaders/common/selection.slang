@@ -11,6 +11,9 @@ import formats.format;
 
 public interface ISelection
 {
+    /// Whether the rows are the same for every token, so that `load` may come before all else.
+    static const bool FIXED;
+
     /// The whole workgroup calls these, before its first `load` and before its first result.
     void choose(uint thread) {}
     void weigh(uint workgroup, uint thread) {}
@@ -28,6 +31,8 @@ public interface ISelection
 
 public struct Dense : ISelection
 {
+    public static const bool FIXED = true;
+
     uint* weights;
     /// The layer's output that row 0 gives: a layer whose tensors differ in format is several dispatches.
     uint firstOutput;
@@ -43,6 +48,8 @@ public struct Dense : ISelection
 /// A dense matrix with a LoRA. The octets of `up` alternate between the two rows, and go round the team's threads.
 public struct Adapted : ISelection
 {
+    public static const bool FIXED = true;
+
     Dense dense;
     Up up;
 
@@ -70,6 +77,8 @@ public struct Adapted : ISelection
 /// One above the other: they share the input, and each has a row of results. ROWS is even.
 public struct Stacked<let ROWS : uint, let PER_BUFFER : uint> : ISelection
 {
+    public static const bool FIXED = false;
+
     Experts<ROWS, PER_BUFFER> experts;
     uint* chosen;
 
@@ -86,6 +95,8 @@ public struct Stacked<let ROWS : uint, let PER_BUFFER : uint> : ISelection
 /// The same, where each workgroup first routes the token for itself. That is quicker than waiting for a kernel that does.
 public struct Routed<let ROWS : uint, let PER_BUFFER : uint> : ISelection
 {
+    public static const bool FIXED = false;
+
     Stacked<ROWS, PER_BUFFER> stacked;
     Router router;
 
@@ -104,6 +115,8 @@ public struct Routed<let ROWS : uint, let PER_BUFFER : uint> : ISelection
 /// Side by side: each has WIDTH columns and an input of its own, and their results add up.
 public struct Joined<let ROWS : uint, let PER_BUFFER : uint, let WIDTH : uint> : ISelection
 {
+    public static const bool FIXED = false;
+
     Experts<ROWS, PER_BUFFER> experts;
     uint* chosen;
 

@@ -1,13 +1,21 @@
 // Merges the splits of `attention_scalar` or `attention_latent`. A workgroup has 4 * TEAM dimensions of one query: TEAM
 // threads side by side load a split, and each such team loads a few of them.
 import common.attention;
+import common.counters;
 
+extern struct Dependency : IDependency = Barriers;
 extern struct Kv : IKvFormat;
 extern static const uint TEAM;
 /// Whether the batch is just one row.
 extern static const bool LONE;
 
-[vk::push_constant] Attention<Kv> arguments;
+struct Arguments
+{
+    Dependency dependency;
+    Attention<Kv> attention;
+};
+[vk::push_constant] Arguments pushed;
+property Attention<Kv> arguments { get { return pushed.attention; } }
 
 static const uint TEAMS = THREADS / TEAM;
 /// Splits that a team loads at a time: all of its own, where their number is known.
@@ -24,6 +32,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let split = arguments.split(workgroup.z, 0);
     if (SPLITS == 0 ? split.count == 0 : !LONE && split.row >= arguments.batch.count)
         return;
+    pushed.dependency.wait(thread);
 
     var mine = Partial.empty();
     for (uint first = 0; first < split.count; first += AT_ONCE * TEAMS)
@@ -42,4 +51,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let sums = reduce<Sum, TEAM, THREADS>(mine.sums * factor, thread, vectors);
     if (thread < TEAM)
         arguments.write(Query({ 0, split.row, 1, 0 }, head / SHARING, head % SHARING), quad, Partial(largest, weight, sums));
+    pushed.dependency.signal(thread);
 }

@@ -15,7 +15,9 @@
 // The f16 variant weighs the values as halves, two to an instruction, and shuffles halves. Whatever it narrows is first
 // scaled to fit, and it adds only a few halves before they go back into floats, so a long context loses no more.
 import common.attention;
+import common.counters;
 
+extern struct Dependency : IDependency = Barriers;
 extern struct Kv : IKvFormat;
 /// 1, 2, 4 or 8, and at most LANES.
 extern static const uint QUERIES;
@@ -38,7 +40,13 @@ extern static const bool BY_ROW;
 extern static const bool DECODE;
 extern static const bool LONE;
 
-[vk::push_constant] Attention<Kv> arguments;
+struct Arguments
+{
+    Dependency dependency;
+    Attention<Kv> attention;
+};
+[vk::push_constant] Arguments pushed;
+property Attention<Kv> arguments { get { return pushed.attention; } }
 
 static const bool APPENDS = DECODE && KEYS_AT > 0;
 /// Whether a row goes through its `selectedKeys` alone. Its positions then count those, and it is not STRIDED.
@@ -418,7 +426,11 @@ Softmax attend(Query queries[QUERIES], Work work, uint start, uint end, Place pl
 {
     let kvHead = work.kvHead;
     let table = arguments.tables.of(work.chunk.sequence);
+    if (!APPENDS)  // otherwise the cache is the layer's own, and earlier steps wrote it
+        pushed.dependency.wait(place.thread);
     var next = Turn(table, work, start, end, place);
+    if (APPENDS)
+        pushed.dependency.wait(place.thread);
     Head heads[QUERIES];
     if (DECODE)
         heads = prepare(work, work.tile * TILE + place.set * QUERIES, place.thread);
@@ -504,11 +516,10 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         if (NEAR < THREADS && place.thread % NEAR == place.set * LANES)
             parts[mine + QUADS] = float4(terms, 0, 0);
     }
-    if (NEAR == THREADS)
-        return;
 
-    GroupMemoryBarrierWithGroupSync();
-    for (uint item = place.thread; item < TILE * QUADS; item += THREADS)
+    if (NEAR < THREADS)
+        GroupMemoryBarrierWithGroupSync();
+    for (uint item = place.thread; NEAR < THREADS && item < TILE * QUADS; item += THREADS)
     {
         var whole = Partial.empty();
         [ForceUnroll]
@@ -519,4 +530,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         }
         arguments.finish(work.query(item / QUADS), work.split, item % QUADS, whole);
     }
+    pushed.dependency.signal(place.thread);
 }

@@ -7,12 +7,14 @@
 // registers throughout. Tokens pass through shared memory CHUNK at a time, so that all but the recurrence itself is done
 // for them side by side.
 import common.batch;
+import common.counters;
 import common.delta;
 import common.nonlinear;
 import common.reduce;
 import common.subgroup;
 import common.words;
 
+extern struct Dependency : IDependency = Barriers;
 extern static const uint CHUNK;
 extern static const bool PROMPTS;
 /// Whether sequences have draft tokens, which may be wrong. Each row then leaves a state of its own, and CHUNK is 1.
@@ -22,6 +24,7 @@ extern static const bool PENDING;
 
 struct Arguments
 {
+    Dependency dependency;
     float* output;
     DeltaNet layer;
 };
@@ -203,10 +206,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     Convolved channels[SHARE];
     [ForceUnroll]
     for (uint c = 0; c < SHARE; c++)
-    {
         channels[c] = Convolved(strip, c * THREADS + thread, state.history(strip), rows.start == 0);
-        channels[c].load(rows.firstRow, last);
-    }
     float4 matrix[2 * QUADS];
     [ForceUnroll]
     for (uint i = 0; i < 2 * QUADS; i++)
@@ -214,6 +214,10 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         let loaded = load4(kept(state, strip, i, thread));
         matrix[i] = rows.start == 0 ? 0 : loaded;
     }
+    arguments.dependency.wait(thread);
+    [ForceUnroll]
+    for (uint c = 0; c < SHARE; c++)
+        channels[c].load(rows.firstRow, last);
     if (isBehind)
         catchUp(matrix, state.pending(), rows.start % SPAN, head, myColumn & ~1u, thread);
 
@@ -245,4 +249,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     }
     if (!DRAFTS)
         save(matrix, channels, state, strip, thread);
+    arguments.dependency.signal(thread);
 }

@@ -1,11 +1,15 @@
 // Mamba-2 for decoding sequences, a token at a time: the convolution, the recurrence and the gate in one dispatch.
 // A workgroup has a strip of one head of one sequence, and convolves its group's b and c for itself.
+import common.counters;
 import common.mamba;
 import common.reduce;
 import common.subgroup;
 
+extern struct Dependency : IDependency = Barriers;
+
 struct Arguments
 {
+    Dependency dependency;
     Mamba layer;
     float* output;
 };
@@ -109,6 +113,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let inputs = layer.inputs(chunk, state);
     let kept = layer.taken(chunk, state, head, strip);
     var matrix = Matrix(layer.matrix(state, input, lane), chunk.start == 0);
+    arguments.dependency.wait(thread);
     var gates = layer.projections.gates(chunk.firstRow, input);
     var share = Share(chunk.start, inputs, head, strip, thread);
     share.convolve(chunk.start, inputs);
@@ -157,4 +162,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         if (thread == 0)
             *layer.takenAt(target, head, strip) = chunk.start + t + 1;
     }
+    arguments.dependency.signal(thread);
 }

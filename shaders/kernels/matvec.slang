@@ -6,6 +6,7 @@
 // team adds up. A thread always has its next DEPTH groups of each row on their way, during the staging too, so that
 // memory is never idle.
 import common.activations;
+import common.counters;
 import common.epilogues;
 import common.operands;
 import common.reduce;
@@ -14,6 +15,7 @@ import common.subgroup;
 import common.words;
 import formats.weights;
 
+extern struct Dependency : IDependency = Barriers;
 extern struct Weights : IFormat;
 extern struct Selection : ISelection;
 extern struct Operand : IOperand;
@@ -25,9 +27,13 @@ extern static const uint PAIRS;
 extern static const uint DEPTH;
 /// Pieces of shared memory for the staged input, or 0 if it is too long for that and `stage_operands` has run.
 extern static const uint SHARED_PIECES;
+/// Pieces that it takes at the least if it has a counter. Its workgroups then start as cores come free, and this keeps
+/// them from crowding onto the first that do.
+extern static const uint RESERVED_PIECES;
 
 struct Arguments
 {
+    Dependency dependency;
     Input input;
     uint* staged;
     float* factors;
@@ -40,7 +46,9 @@ static const uint SETS = (ROWS + 2 * PAIRS - 1) / (2 * PAIRS);
 static const uint TEAMS = THREADS / TEAM * WORKGROUPS;
 static const uint SWEEP = TEAM * DEPTH;
 
-groupshared uint4 sharedPieces[SHARED_PIECES == 0 ? 1 : SHARED_PIECES];
+static const uint LEAST_PIECES = Dependency.COUNTED ? RESERVED_PIECES : 1;
+
+groupshared uint4 sharedPieces[SHARED_PIECES > LEAST_PIECES ? SHARED_PIECES : LEAST_PIECES];
 groupshared float2 partialSums[THREADS];
 
 struct SharedPieces : IPieces
@@ -64,11 +72,20 @@ struct Share
 
     Loaded octets[SIZE];
 
+    /// With the norm's weights alone.
     __init(uint thread)
     {
         [ForceUnroll]
         for (uint i = 0; i < SIZE; i++)
-            octets[i] = arguments.input.load(0, i * THREADS + thread);
+            octets[i] = arguments.input.loadNorm(i * THREADS + thread);
+    }
+
+    [mutating]
+    void load(uint thread)
+    {
+        [ForceUnroll]
+        for (uint i = 0; i < SIZE; i++)
+            octets[i].raw = arguments.input.loadValues(0, i * THREADS + thread);
     }
 
     /// Returns the norm's factor.
@@ -137,6 +154,15 @@ struct Slice
     }
 }
 
+Slice[DEPTH] firstSlices(uint team, uint lane)
+{
+    Slice slices[DEPTH];
+    [ForceUnroll]
+    for (uint i = 0; i < DEPTH; i++)
+        slices[i] = Slice(team, i * TEAM + lane);
+    return slices;
+}
+
 [numthreads(THREADS, 1, 1)]
 void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
@@ -144,12 +170,17 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let lane = thread % TEAM;
     let team = thread / TEAM * WORKGROUPS + workgroup.x;  // so that a last, partial round is spread over all cores
 
-    let share = Share(thread);  // loads come back in order, so the input must not queue behind the weights
-    arguments.matrix.choose(thread);
+    // Loads come back in order, so the input must not queue behind the weights, unless it has to be waited for anyway.
+    let early = Dependency.OVERLAPS && Selection.FIXED;
     Slice slices[DEPTH];
-    [ForceUnroll]
-    for (uint i = 0; i < DEPTH; i++)
-        slices[i] = Slice(team, i * TEAM + lane);
+    var share = Share(thread);
+    if (early)
+        slices = firstSlices(team, lane);
+    arguments.dependency.wait(thread);
+    share.load(thread);
+    arguments.matrix.choose(thread);
+    if (!early)
+        slices = firstSlices(team, lane);
     arguments.matrix.weigh(workgroup.x, thread);
     let factor = share.stage(thread);
 
@@ -195,4 +226,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         if (SETS <= TEAMS)
             break;
     }
+    arguments.dependency.signal(thread);
 }

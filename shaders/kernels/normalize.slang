@@ -1,11 +1,13 @@
 // The norms that no linear layer can absorb: those after a block or a delta net, and LayerNorm. A workgroup for each
 // row, or for each of its SEGMENTS equal parts.
 import common.batch;
+import common.counters;
 import common.nonlinear;
 import common.reduce;
 import common.subgroup;
 import common.words;
 
+extern struct Dependency : IDependency = Barriers;
 extern static const uint COLUMNS;
 extern static const uint SEGMENTS;
 /// Whether all segments have the same weights.
@@ -22,6 +24,7 @@ extern static const bool SIGMOID_GATES;
 
 struct Arguments
 {
+    Dependency dependency;
     Batch* batch;
     float* input;
     float* weights;
@@ -43,6 +46,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let thread = threadIndex(localIndex);
     if (workgroup.y >= arguments.batch->count)
         return;
+    arguments.dependency.wait(thread);
     let first = workgroup.y * roundUp(SEGMENTS * COLUMNS, 32) + workgroup.x * COLUMNS;
 
     float values[SHARE], weights[SHARE], terms[SHARE];
@@ -72,4 +76,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         if (i * THREADS + thread < COLUMNS)
             arguments.output[first + i * THREADS + thread] = ((values[i] - mean) * factor * weights[i] + terms[i]) * arguments.scale;
     }
+    arguments.dependency.signal(thread);
 }

@@ -36,7 +36,7 @@ TURING = replace(
     matrix_shapes=(MatrixShape(16, 8, 8), SQUARE, MatrixShape(16, 8, 16)),
 )
 ADA = replace(TURING, name="GeForce RTX 4090", warps_per_core=48, bf16_shapes=(SQUARE,), cores=128)
-ADA = replace(ADA, int8_shapes=(MatrixShape(16, 16, 32),))
+ADA = replace(ADA, int8_shapes=(MatrixShape(16, 16, 32),), memory_model=True)
 
 APPLE = Description(
     "Apple M2", Vendor.APPLE, Driver.MOLTENVK, Kind.INTEGRATED, subgroup_range=(4, 32), unpinned_subgroup_size=32

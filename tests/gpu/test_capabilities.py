@@ -24,6 +24,7 @@ def test_a_recent_gpu_has_everything():
         bf16=True,
         int_dot=True,
         int8_coopmat=True,
+        counters=True,
         coopmat=d.SQUARE,
         matrix_attention=True,
         overlapping_submissions=True,
@@ -100,9 +101,10 @@ def test_a_switch_takes_away_its_capability_and_what_needs_it(switch, monkeypatc
         "fp16": {"fp16": False, **NO_MATRICES},
         "bf16": {"bf16": False},
         "int8-coopmat": {"int8_coopmat": False},
+        "counters": {"counters": False},
     }
     monkeypatch.setenv("VKINFER_DISABLE", switch)
-    assert configured_capabilities(d.ADA) == replace(capabilities(d.ADA), **effects[switch])
+    assert configured_capabilities(d.ADA) == replace(capabilities(d.ADA), **effects[switch]) != capabilities(d.ADA)
 
 
 @pytest.mark.parametrize("text", ["int-dot,bf16", " BF16 , Int-Dot,", "bf16 int-dot bf16"])

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.gpu import described as d
 from tests.gpu.affine import SOURCE
 from vkinfer.gpu.kernel import Kernel
 from vkinfer.gpu.physical import choose_queue_family
@@ -17,19 +16,18 @@ GRAPHICS, COMPUTE, TRANSFER = 7, 6, 4
 
 
 @pytest.mark.parametrize(
-    ("device", "families", "chosen"),
+    ("families", "chosen"),
     [
-        (d.RDNA2, [(GRAPHICS, 64), (COMPUTE, 64), (TRANSFER, 64)], 1),
-        (d.XE2, [(GRAPHICS, 36), (TRANSFER, 36), (COMPUTE, 36)], 2),
-        (d.XE2, [(GRAPHICS, 36), (COMPUTE, 0)], 0),
-        (d.APPLE, [(GRAPHICS, 64)] * 4, 0),
-        (d.ADA, [(GRAPHICS, 64), (TRANSFER, 64), (COMPUTE, 64)], 0),
-        (d.ADA, [(TRANSFER, 64), (COMPUTE, 64)], 1),
+        ([(GRAPHICS, 64), (COMPUTE, 64), (TRANSFER, 64)], 1),
+        ([(GRAPHICS, 36), (TRANSFER, 36), (COMPUTE, 36)], 2),
+        ([(GRAPHICS, 36), (COMPUTE, 0)], 0),
+        ([(GRAPHICS, 64)] * 4, 0),
+        ([(TRANSFER, 64), (COMPUTE, 64)], 1),
     ],
 )
-def test_a_queue_without_graphics_is_preferred(device, families, chosen):
+def test_a_queue_without_graphics_is_preferred(families, chosen):
     offered = [SimpleNamespace(queueFlags=flags, timestampValidBits=bits) for flags, bits in families]
-    assert choose_queue_family(offered, device) == chosen
+    assert choose_queue_family(offered) == chosen
 
 
 @pytest.mark.skipif(not shutil.which("spirv-val"), reason="needs SPIRV-Tools")

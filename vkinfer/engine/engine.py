@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ from vkinfer.gpu.device import Device
 from vkinfer.gpu.transfer import download
 from vkinfer.ops.attention import SHALLOW
 from vkinfer.ops.batch import StepShape
+from vkinfer.ops.counters import WaitRanOut
 from vkinfer.ops.sample import Sampled, Sampling
 from vkinfer.pictures.views import Span
 
@@ -67,6 +69,8 @@ class Engine:
     def __init__(self, runner: Runner, drafter: Drafter | None = None) -> None:
         self.runner, most_rows = runner, most_outputs(runner.plan.limits.parallel)
         self.speculation = Speculation(drafter, most_rows, runner.device.capabilities.cpu) if drafter else None
+        if drafter and not runner.device.capabilities.cpu:  # the GPU is idle while the host takes in a draft
+            runner.device.polling = True
         self.scheduler = Scheduler(runner.plan.limits, runner.kv)
         self._jobs: dict[Generation, _Job] = {}
         self._owners: dict[Sequence, _Job] = {}
@@ -135,13 +139,27 @@ class Engine:
                         return self._retire() if self._in_flight else self._verify(speculation, list(room), lengths)
                 while self._may_queue() and (batch := self.scheduler.schedule()) is not None:
                     self._queue(batch)
+                return self._retire() if self._in_flight else []
             except NoMemory as error:
                 self._end(job := self._owners[error.sequence])
                 return [(job.generation, error)]
-            return self._retire() if self._in_flight else []
+            except WaitRanOut:
+                for job in self._begin_afresh():
+                    job.sequence = job.sequence.afresh(job.sequence.salt)
+                    self._start(job)
+                return []
 
     def logits(self, tokens: list[int], chunk: int, pictures: tuple[Span, ...] = ()) -> Iterator[NDArray[np.float32]]:
         """From an empty context, the logits of each `chunk` tokens in turn. It cancels every request."""
+        given = 0
+        try:
+            for logits in self._logits(tokens, chunk, pictures):
+                given += 1
+                yield logits
+        except WaitRanOut:
+            yield from islice(self._logits(tokens, chunk, pictures), given, None)
+
+    def _logits(self, tokens: list[int], chunk: int, pictures: tuple[Span, ...]) -> Iterator[NDArray[np.float32]]:
         chunk = min(chunk, len(tokens), self.scheduler.limits.rows, _MOST_LOGIT_ROWS)
         (sequence,) = self.take_over([tokens])
         sequence.pictures = pictures
@@ -193,7 +211,10 @@ class Engine:
                 sequence.prefill_end = 0
             batch = self.scheduler.advance({sequence: 1})
             assert batch is not None
-            runner.wait(runner.queue(batch, runner.recorded(shape), [Wish(0, 0, settings)]))
+            try:
+                runner.wait(runner.queue(batch, runner.recorded(shape), [Wish(0, 0, settings)]))
+            except WaitRanOut:
+                return self.warm_up()
         runner.progress("Warming up", len(shapes), len(shapes))
         self.cancel_all()
         if runner.pictures:
@@ -293,8 +314,7 @@ class Engine:
             self._end(job, keep=False)
             if sequence.salt is not None:
                 # The NaN may have come from another request, through a shared page. So it starts again, alone.
-                job.sequence = Sequence(sequence.tokens, sequence.limit, None, lockstep=sequence.lockstep)
-                job.sequence.pictures = sequence.pictures
+                job.sequence = sequence.afresh(None)
                 self._start(job)
                 return None
             return generation, _not_a_number()
@@ -330,15 +350,21 @@ class Engine:
         Ctrl-C may come between any two lines. If it left the books half written, they are begun afresh.
         """
         if self._torn:
-            self.runner.abandon()
-            self.runner.kv.reset()
-            self.scheduler = Scheduler(self.scheduler.limits, self.runner.kv)
-            self._jobs, self._owners, self._in_flight = {}, {}, deque()
-            if self.speculation:
-                self.speculation.reset()
+            self._begin_afresh()
         self._torn = True
         yield
         self._torn = False
+
+    def _begin_afresh(self) -> list[_Job]:
+        """Drops the queued steps, all that is cached and the jobs, which it returns."""
+        jobs = list(self._jobs.values())
+        self.runner.abandon()
+        self.runner.kv.reset()
+        self.scheduler = Scheduler(self.scheduler.limits, self.runner.kv)
+        self._jobs, self._owners, self._in_flight = {}, {}, deque()
+        if self.speculation:
+            self.speculation.reset()
+        return jobs
 
     def _wait(self, device: Device, submission: int) -> None:
         """Waits for the GPU. This is where Ctrl-C nearly always comes, and here it costs nothing that is cached."""

@@ -92,6 +92,7 @@ class Pipeline(SegmentRunner):
             runners[flight.begun - 1].advance(wait)
             if not self.has_run(queued):
                 self._hand_over(runners)
+        self._check_counters()
         # A token that a later step is writing just now is copied again before any step reads it.
         self._first_tokens[:] = self._last_tokens
         self._flights.popleft()

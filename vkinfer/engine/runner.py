@@ -28,6 +28,7 @@ from vkinfer.gpu.program import Program
 from vkinfer.ops.arithmetic import divide_up, power_of_two_from
 from vkinfer.ops.attention import spare_splits
 from vkinfer.ops.batch import PAGE, BatchLayout, Chunk, Draw, StepShape
+from vkinfer.ops.counters import CounterChoice, Counters, WaitRanOut
 from vkinfer.ops.expert_cache import ExpertCache
 from vkinfer.ops.expert_slots import borrow
 from vkinfer.ops.heads import LONG_ROPE
@@ -132,6 +133,9 @@ class Runner:
                 self.network.pictures = resources.enter_context(closing(pictures)).mode
             self.lookups = NgramLookups(self.network.ngrams, survey.file) if self.network.ngrams else None
             self.workspace = Workspace(device, lasting, arena(plan.scratch))
+            self.counters = None
+            if device.capabilities.counters and not (plan.hosted[Use.MATRIX] or plan.hosted[Use.EXPERTS]):
+                self.counters = Counters(device, lasting, host)  # a stage that crosses the bus would outlast a wait
             self.expert_cache = None
             if cached := plan.expert_cache:
                 memory = borrow(self.workspace.scratch, cached.bytes, survey.part_bytes)
@@ -176,6 +180,8 @@ class Runner:
         logits = self._forward(step)
         if self.expert_cache:
             self.expert_cache.complete(step)
+        if self.counters and shape.rows == 1 and step.tile("counters", CounterChoice(self.plan.weights, shape.deep)):
+            step.stages = self.counters.counted(step.stages)
         return step, logits
 
     def record(self, shapes: Iterable[StepShape]) -> None:
@@ -245,6 +251,7 @@ class Runner:
         """Return once the step has run."""
         while not self.has_run(queued):
             self.advance(wait)
+        self._check_counters()
 
     def has_run(self, queued: Queued) -> bool:
         """Whether the step has been seen to finish."""
@@ -275,6 +282,14 @@ class Runner:
                 program.close()
         while self._shallower:
             self._shallower.popitem()[1].close()
+
+    def _check_counters(self) -> None:
+        """If a wait has run out, drops all queued steps, goes over to barriers for good, and raises `WaitRanOut`."""
+        if any(each.counters and each.counters.ran_out for each in self.runners):
+            for runner in reversed(self.runners):
+                runner.forget_steps()
+                runner.counters = None
+            raise WaitRanOut
 
     def _forward(self, step: Step) -> Rows:
         logits = self.network.forward(step)

@@ -56,6 +56,11 @@ class Sequence:
     draft_states: list[Page] = field(default_factory=list)
     """While a draft is verified, the recurrent state after each of its tokens."""
 
+    def afresh(self, salt: str | None) -> "Sequence":
+        """The same request with nothing computed, to go on from the tokens that the host has seen."""
+        kept = self.checkpoints, self.reproducible, self.lockstep, self.scored_rows
+        return Sequence(self.tokens, self.limit, salt, *kept, pictures=self.pictures, reused=self.reused)
+
     @property
     def length(self) -> int:
         return len(self.tokens) + self.pending

@@ -10,7 +10,7 @@ from vkinfer.gpu.findings import recall
 from vkinfer.gpu.quirks import QUIRKS
 from vkinfer.gpu.speed import assumed_speed, recall_speed
 
-SWITCHES = ("coopmat", "subgroups", "int-dot", "fp16", "bf16", "int8-coopmat")
+SWITCHES = ("coopmat", "subgroups", "int-dot", "fp16", "bf16", "int8-coopmat", "counters")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Capabilities:
     """Whether subnormal f16 values survive. Some drivers flush them to zero."""
     int8_coopmat: bool = False
     """Whether cooperative matrices multiply bytes, in the shape that `byte_fragments.slang` has."""
+    counters: bool = False
+    """Whether kernels may wait for each other by counters. That relies on workgroups starting in the order in which
+    they were dispatched, which has been seen only under NVIDIA's driver."""
     flops: float = field(default=0, repr=False, compare=False)
     """The device's speed of arithmetic, from `Speed`. No kernel depends on it."""
 
@@ -89,6 +92,7 @@ def capabilities(device: Description, disabled: Collection[str] = (), forced: Co
         int_dot=device.int_dot and "int_dot" not in off,
         coopmat=coopmat,
         int8_coopmat=bool(coopmat) and MatrixShape(16, 16, 32) in device.int8_shapes and "int8_coopmat" not in off,
+        counters=device.memory_model and device.driver == Driver.NVIDIA and "counters" not in off,
         matrix_attention=coopmat is not None and "matrix_attention" not in off,
         overlapping_submissions="overlapping_submissions" not in off,
         cpu=device.kind == Kind.CPU,

@@ -94,6 +94,9 @@ class Stage:
     flops: int = 0
     bus_bytes: int = 0
     """The most bytes of host memory that it reads through tables of addresses, which its arguments don't show."""
+    waits: bool = False
+    signals: bool = False
+    """A stage that waits follows the earlier ones that signal with no barrier, as `counters.slang` describes."""
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -108,13 +111,18 @@ class Stage:
 def barriers(stages: Iterable[Stage]) -> list[bool]:
     """For each stage, whether it must wait for those before it. A barrier drains the GPU, so none is spare."""
     needed = []
-    read: list[Buffer] = []
-    written: list[Buffer] = []
+    running: list[tuple[list[Buffer], list[Buffer]]] = []  # the accesses of each stage since the last barrier
+    silent = running.copy()  # of those that don't signal
     for stage in stages:
-        reads, writes = stage.accesses()
-        hazard = _overlap(reads + writes, written) or _overlap(writes, read)
+        reads, writes = accesses = stage.accesses()
+        others = silent if stage.waits else running
+        hazard = any(_overlap(reads + writes, written) or _overlap(writes, read) for read, written in others)
         needed.append(hazard)
-        read, written = (reads, writes) if hazard else (read + reads, written + writes)
+        if hazard:
+            running, silent = [], []
+        running.append(accesses)
+        if not stage.signals:
+            silent.append(accesses)
     return needed
 
 

@@ -73,6 +73,8 @@ class Description:
     driver_version: int = 0
     api_version: tuple[int, int] = (1, 3)
     device_addresses: bool = True
+    memory_model: bool = False
+    """Whether it has Vulkan's memory model, in which one workgroup's stores can be made visible to another."""
     memory: int = 0
     max_allocation: int = 1 << 30
     shared_memory: int = 32768

@@ -28,11 +28,20 @@ class Kernel:
     sliced: bool = False
     """Whether it is built for dispatches that begin at another workgroup than the first."""
 
+    @property
+    def can_count(self) -> bool:
+        """Whether the shader can wait for a counter in place of a barrier."""
+        return "\nextern struct Dependency " in _source(self.path)
+
+    @property
+    def counted(self) -> bool:
+        return "Dependency" in dict(self.constants)
+
     def definitions(self) -> str:
         """The module that defines the constants. It sees the same modules as the kernel, and provided types."""
-        source = self.path.read_text(encoding="utf-8")
+        source = _source(self.path)
         imports = re.findall(r"^import [\w.]+;", source, re.MULTILINE)
-        interfaces = dict(re.findall(r"^extern struct (\w+) : (\w+);", source, re.MULTILINE))
+        interfaces = dict(re.findall(r"^extern struct (\w+) : (\w+)\b", source, re.MULTILINE))
         names = re.findall(r"\w+", " ".join(value for _, value in self.constants if isinstance(value, str)))
         return "\n".join(
             imports
@@ -44,6 +53,11 @@ class Kernel:
                 for name, value in self.constants
             ]
         )
+
+
+@cache
+def _source(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
 
 
 def kernel(name: str, subgroup_size: int = 0, /, **constants: Constant) -> Kernel:

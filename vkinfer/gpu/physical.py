@@ -8,7 +8,7 @@ from functools import cache
 
 from vkinfer.errors import VkinferError
 from vkinfer.gpu.api import INSTALL_A_DRIVER, Handle, ffi, lib, listed, text, vk
-from vkinfer.gpu.description import Description, Driver, Kind, MatrixShape
+from vkinfer.gpu.description import Description, Kind, MatrixShape
 from vkinfer.gpu.instance import extension_function, instance
 from vkinfer.gpu.process import claim_vulkan
 
@@ -44,10 +44,10 @@ def _link(*structures: Handle) -> None:
         header.pNext = following
 
 
-def choose_queue_family(families: Sequence[Handle], device: Description) -> int:
+def choose_queue_family(families: Sequence[Handle]) -> int:
     """Chooses a queue family: one without graphics if there is one, so that the desktop doesn't wait behind our work.
 
-    NVIDIA's driver gives each process a slice of time whatever its queue, so there the first one stays.
+    NVIDIA's driver gives each process a slice of time whatever its queue, but switches to such a queue sooner.
     """
     computing = [index for index, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
     apart = [
@@ -55,7 +55,7 @@ def choose_queue_family(families: Sequence[Handle], device: Description) -> int:
         for index in computing
         if not families[index].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT and families[index].timestampValidBits
     ]
-    return (apart if apart and device.driver != Driver.NVIDIA else computing)[0]
+    return (apart or computing)[0]
 
 
 def _subnormal_widths(properties: Handle) -> tuple[int, ...]:
@@ -83,7 +83,7 @@ class PhysicalDevice:
         lib.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
         families = listed(lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", handle)
         self.description = self._describe(index)
-        self.queue_family = choose_queue_family(families, self.description)
+        self.queue_family = choose_queue_family(families)
 
     def available_memory(self) -> tuple[int, int]:
         """Bytes that this process may still allocate, as far as the driver knows: in its own heaps, and in others."""
@@ -161,6 +161,7 @@ class PhysicalDevice:
             driver_version=basic.driverVersion,
             api_version=api_version,
             device_addresses=bool(has12.bufferDeviceAddress),
+            memory_model=bool(has12.vulkanMemoryModel),
             memory=sum(self.memory.memoryHeaps[i].size for i in self._heaps(kind)),
             max_allocation=v11.maxMemoryAllocationSize,
             shared_memory=basic.limits.maxComputeSharedMemorySize,

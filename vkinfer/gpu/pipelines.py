@@ -12,6 +12,7 @@ from vkinfer.gpu.capabilities import Capabilities
 from vkinfer.gpu.description import Description
 from vkinfer.gpu.findings import refuse_wrong
 from vkinfer.gpu.kernel import Kernel, define
+from vkinfer.gpu.memory_model import sharing_memory
 from vkinfer.gpu.push_constants import push_constant_format
 from vkinfer.gpu.slang import spirv
 from vkinfer.gpu.statistics import Statistics, read_statistics
@@ -84,7 +85,9 @@ class Pipelines:
 
     def _code(self, kernel: Kernel) -> tuple[bytes, str]:
         """A kernel's SPIR-V, and the key under which to cache what this driver makes of it."""
-        code = preserving_subnormals(spirv(kernel, self._device_constants(kernel)), self._description.subnormal_widths)
+        code = spirv(kernel, self._device_constants(kernel))
+        code = sharing_memory(code) if kernel.counted else code
+        code = preserving_subnormals(code, self._description.subnormal_widths)
         return code, f"{self._driver} {self._pinned_size(kernel)} {kernel.sliced} {hashlib.sha256(code).hexdigest()}"
 
     def subgroup_size(self, kernel: Kernel) -> int:

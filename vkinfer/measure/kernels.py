@@ -48,7 +48,7 @@ class _NoMemory(Arena):
 
 
 class _DryWorkspace(Workspace):
-    def zero_padded(self, columns: int, size: int) -> Buffer:
+    def zeroed(self, name: str, size: int) -> Buffer:
         return nowhere(size)
 
 

@@ -18,6 +18,7 @@ SMALL_MATRIX = 1 << 18
 
 On a CPU, a large tile would take longer to compile than it could save on this many weights.
 """
+_RESERVED_PIECES = 2048  # 32 KiB, without which counters make some models slower on an H100
 _CPU_LOOP_BUDGET = 4096  # lavapipe silently ends a thread's loops after 65,535 iterations in all
 
 
@@ -113,8 +114,8 @@ def matvec(step: Step, input: Input, parts: Sequence[Selection], epilogue: Epilo
     lanes = tile.subgroup_size or capabilities.subgroup_size
     reductions = 4 + 8 * (tile.team > lanes) + 4 * (lanes == 1)
     routing = 4608 * any(part.constants for part in parts)  # for the most experts that a model may have
-    shared = 16 * input.groups * common.pieces + reductions * tile.threads + routing
-    fused = tile.fused and shared <= capabilities.shared_memory
+    most_pieces = (capabilities.shared_memory - reductions * tile.threads - routing) // 16
+    fused = tile.fused and input.groups * common.pieces <= most_pieces
     staged = input.arguments if fused else input.stage_operands(step, common)
 
     dispatches, total = [], sum(part.bytes for part in parts)
@@ -138,6 +139,7 @@ def matvec(step: Step, input: Input, parts: Sequence[Selection], epilogue: Epilo
             TEAM=tile.team,
             PAIRS=tile.pairs,
             DEPTH=tile.depth,
+            RESERVED_PIECES=min(_RESERVED_PIECES, most_pieces) if per_core == 1 and tile.threads >= 256 else 1,
             SHARED_PIECES=input.groups * operand.pieces if fused else 0,
         )
         arguments = (*input.arguments, *staged, *part.arguments, *epilogue.arguments)

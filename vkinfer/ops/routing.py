@@ -94,7 +94,9 @@ class Routing:
         One token's are also read as a single row, so their padding must be zeros.
         """
         rows = step.rows("hidden of each choice", self.choices, columns)
-        return replace(rows, buffer=step.workspace.zero_padded(columns, rows.buffer.size)) if self.tokens == 1 else rows
+        if self.tokens > 1:
+            return rows
+        return replace(rows, buffer=step.workspace.zeroed(f"rows of {columns}", rows.buffer.size))
 
     def grouping(self, step: Step, tile: int) -> _Grouping:
         if tile not in self._groupings:
@@ -111,6 +113,8 @@ class Routing:
 def route(step: Step, scores: Rows, experts: int, used: int, gating: Gating = SOFTMAX) -> Routing:
     """Chooses each token's experts from the first columns of the router's scores."""
     chosen, weights = (step.scratch(name, 4 * scores.count * used) for name in ("chosen", "choice weights"))
+    if scores.count == 1:  # a kernel whose wait for a counter ran out reads old choices, which must be experts too
+        chosen = step.workspace.zeroed(f"chosen among {experts}", chosen.size)
     router = Router(
         (scores.buffer, gating.adjustments or scores.buffer, Out(chosen), Out(weights)),
         {"ROUTED_AMONG": experts, "ROUTED_TO": used, **gating.constants},

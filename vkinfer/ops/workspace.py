@@ -61,7 +61,7 @@ class Workspace:
         self._saved_tiles = {_values(problem): _values(tile) for problem, tile in saved.items()}
         self._spilled: set[tuple[Problem[Any], Any]] = set()
         self._settled: set[Problem[Any]] = set()
-        self._zero_padded: dict[tuple[int, int], Buffer] = {}
+        self._zeroed: dict[tuple[str, int], Buffer] = {}
 
     @cached_property
     def fragments(self) -> dict[str, int] | None:
@@ -135,13 +135,13 @@ class Workspace:
         self._saved_tiles[_values(problem)] = _values(self.tiles[problem])
         return cache.write("tiles", self._tiles_key, json.dumps(self._saved_tiles).encode())
 
-    def zero_padded(self, columns: int, size: int) -> Buffer:
-        """A buffer for rows of this length alone, so that their padding is never written, and stays zero."""
-        if (columns, size) not in self._zero_padded:
+    def zeroed(self, name: str, size: int) -> Buffer:
+        """A buffer that starts as zeros. Unlike scratch memory, it is only ever given out under this name."""
+        if (name, size) not in self._zeroed:
             buffer = self._lasting.allocate(size)
             run_once(self.device, [Stage("clear", [Clear(buffer)])])
-            self._zero_padded[columns, size] = buffer
-        return self._zero_padded[columns, size]
+            self._zeroed[name, size] = buffer
+        return self._zeroed[name, size]
 
 
 def _key(device: Description, capabilities: Capabilities) -> str:

@@ -14,6 +14,7 @@ from vkinfer.measure.check.probes import PROBES
 from vkinfer.progress import Progress
 
 REMEDIES = (
+    "counters",
     "amd-windows-f16-shuffle",
     "bf16",
     "turing-coopmat-attention",

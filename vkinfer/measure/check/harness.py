@@ -82,12 +82,15 @@ class Harness:
     def __init__(self, device: Device, arena: NanArena | None = None) -> None:
         self.capabilities = device.capabilities
         self.arena = arena or NanArena(device)
+        self.local = Arena(device)
+        """For what must be in the device's own memory."""
         self.workspace = Workspace(device, self.arena, self.arena)
         self.loader = WeightLoader(self._allocate_weights)
         self.has_weights = False
 
     def close(self) -> None:
         self.arena.close()
+        self.local.close()
 
     def put(self, values: Array, dtype: DTypeLike = np.float32) -> Buffer:
         buffer = self.arena.allocate(values.size * np.dtype(dtype).itemsize)

@@ -4,11 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from vkinfer.gpu.commands import Dispatch, Out, Stage
+from vkinfer.gpu.commands import Clear, Dispatch, Out, Stage
 from vkinfer.gpu.kernel import kernel
 from vkinfer.measure.check.harness import Array, Case, Expectation, Harness
+from vkinfer.ops.copies import copy_stage
+from vkinfer.ops.counters import Counters
 
 _REDUCTIONS = 4  # the slots of `probe_subgroups.slang` before its shuffles
+_CHAIN = 64  # stages of the probe of counters
 
 
 def _shuffles(halves: bool, harness: Harness) -> Expectation | None:
@@ -69,6 +72,29 @@ def _subnormals(halves: bool, harness: Harness) -> Expectation | None:
     return Expectation([Stage("probe", [probe])], lambda: output.view(np.float32).reshape(threads, 2), 1024 * values)
 
 
+def _counters(harness: Harness) -> Expectation | None:
+    """Two buffers take turns as input, so a core's cache has old values of each."""
+    if not harness.capabilities.counters:
+        return None
+    workgroups, threads, stages = harness.capabilities.cores, 64, []
+    expected = np.zeros((workgroups, threads), np.int32)
+    input, output = (harness.local.allocate(expected.nbytes) for _ in range(2))
+    first = Stage("clear", [Clear(input)])
+    for _ in range(_CHAIN):
+        probe = Dispatch(kernel("probe_counters", THREADS=threads), (workgroups,), (input, Out(output), workgroups))
+        stages.append(Stage("probe", [probe]))
+        expected = (expected.sum(axis=0) + np.indices(expected.shape).sum(axis=0)) % 1009
+        input, output = output, input
+    counters = Counters(harness.workspace.device, harness.local, harness.arena)
+    result = harness.arena.allocate(input.size)
+    return Expectation(
+        [*counters.counted(stages), copy_stage("result", [(input, result)])],
+        lambda: result.view(np.uint32).reshape(expected.shape) * (np.nan if counters.ran_out else 1.0),
+        expected.astype(float),
+        earlier=[first],
+    )
+
+
 PROBES = (
     Case("probe", "f32 shuffles", partial(_shuffles, False)),
     Case("probe", "f16 shuffles", partial(_shuffles, True)),
@@ -76,4 +102,5 @@ PROBES = (
     Case("probe", "subnormal f16, widened", partial(_subnormals, False)),
     Case("probe", "subnormal f16, multiplied", partial(_subnormals, True)),
     Case("probe", "cooperative matrices", _matrices),
+    Case("probe", "counters", _counters),
 )

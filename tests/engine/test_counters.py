@@ -1,0 +1,128 @@
+"""Counters in place of barriers change no bit, and a wait that runs out changes no token."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import vkinfer
+import vkinfer.loading
+from tests.engine.models import DATA, LLAMA, fixture, ids, load
+from tests.engine.test_batching import endless, prompt, serve
+from tests.engine.test_drafts import always_draft
+from tests.rig import best_device
+from vkinfer.gpu import capabilities
+from vkinfer.gpu.description import Kind
+from vkinfer.gpu.device import Device
+from vkinfer.measure.check.first_use import open_probed
+from vkinfer.measure.check.measure import measure
+from vkinfer.measure.check.probes import PROBES
+from vkinfer.ops import counters
+from vkinfer.progress import silent
+
+pytestmark = pytest.mark.skipif(not best_device().memory_model, reason="the device lacks Vulkan's memory model")
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def counting(monkeypatch):
+    """Has any device use counters. A CPU gets a GPU's kernels, since its own are not fused enough to have any."""
+
+    def opened(wanted, progress=silent):
+        device = open_probed(wanted, progress)
+        if device.capabilities.counters:
+            return device
+        device.close()
+        return Device(wanted, replace(device.capabilities, counters=True, cpu=False))
+
+    monkeypatch.setattr(vkinfer.loading, "open_probed", opened)
+    monkeypatch.setattr(counters.CounterChoice, "default", lambda *_: True)
+    if best_device().kind == Kind.CPU:  # it runs kernels in order, so one look is enough
+        monkeypatch.setattr(counters, "POLLS", 2)
+
+
+def stall_attention(monkeypatch):
+    """Attention never starts in the steps that are recorded with counters from now on."""
+
+    def stalled(stage, *arguments, with_counter=counters._with_counter):
+        stage = with_counter(stage, *arguments)
+        dispatches = [replace(each, groups=(0,)) for each in stage.commands]
+        return replace(stage, commands=dispatches) if stage.name == "attention" else stage
+
+    monkeypatch.setattr(counters, "_with_counter", stalled)
+
+
+def use_barriers(model):
+    model.engine.runner.forget_steps()
+    model.engine.runner.counters = None
+
+
+def waiting_stages(model):
+    return sum(stage.waits for each in model.engine.runner._recorded.values() for stage in each.program.stages)
+
+
+def replies(model, *prompts):
+    generations = [endless(model, tokens, 8, temperature=0, seed=0) for tokens in prompts]
+    outcomes = serve(model.engine, dict.fromkeys(generations, 0))
+    return [ids(outcomes[generation]) for generation in generations]
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", *(pytest.param(name, marks=slow) for name in ("gemma4", "qwen35moe", "nemotron_h_moe"))]
+)
+def test_logits_have_the_bits_that_barriers_give(name):
+    path, tokens, _ = fixture(name)
+    with load(path) as model:
+        counted = np.concatenate(list(model.engine.logits(tokens[:12], 1)))
+        assert waiting_stages(model) >= 10 and model.engine.runner.counters
+        use_barriers(model)
+        assert np.array_equal(np.concatenate(list(model.engine.logits(tokens[:12], 1))), counted)
+        assert waiting_stages(model) == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "devices"),
+    [(LLAMA, 1), pytest.param(DATA / "qwen35moe.gguf", 1, marks=slow), pytest.param(LLAMA, 2, marks=slow)],
+    ids=["llama", "recurrent", "split"],
+)
+def test_a_wait_that_runs_out_changes_no_token(path, devices, monkeypatch):
+    stall_attention(monkeypatch)
+    with vkinfer.load(path, 96, ",".join([str(best_device().index)] * devices), parallel=1) as model:
+        runner, prompts = model.engine.runner, (prompt(9), prompt(5))
+        assert all(each.counters for each in runner.runners)
+        recovered = replies(model, *prompts)
+        assert not any(each.counters for each in runner.runners)
+        runner.kv.reset()
+        assert recovered == replies(model, *prompts)
+
+
+@slow
+def test_a_draft_model_recovers_too(monkeypatch):
+    stall_attention(monkeypatch)
+    always_draft(monkeypatch, 3)
+    with load(draft=LLAMA) as model:
+        recovered = replies(model, prompt(9))
+        assert model.engine.speculation.drafter.runner.counters is None
+        assert model.engine.speculation.accepted > 0
+    with load() as model:
+        use_barriers(model)
+        assert recovered == replies(model, prompt(9))
+
+
+def test_logits_go_on_where_a_wait_ran_out(monkeypatch):
+    with load() as model:
+        expected, rows = list(model.engine.logits(prompt(6), 1)), model.engine.logits(prompt(6), 1)
+        first = [next(rows), next(rows)]
+        stall_attention(monkeypatch)
+        model.engine.runner.forget_steps()
+        assert np.array_equal([*first, *rows], expected)
+        assert model.engine.runner.counters is None
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_the_probe_tells_whether_counters_work(is_broken, monkeypatch):
+    if is_broken:
+        monkeypatch.setattr(counters, "_workgroups", lambda wave: 1 << 20)
+    (case,) = (case for case in PROBES if case.name == "counters")
+    allowed = replace(capabilities.capabilities(best_device()), counters=True)
+    assert measure(best_device(), allowed, [case], silent)[case].right != is_broken
