@@ -3,15 +3,18 @@
 //  2. The layer after reads x. This takes the partial sums of its down(x), with the norm's weights but not its factor.
 // A workgroup has one span of x, with a column for each thread.
 import common.activations;
+import common.counters;
 import common.low_rank;
 import common.reduce;
 import common.subgroup;
 import common.words;
 
+extern struct Dependency : IDependency = Barriers;
 extern static const uint DOWN_RANK;
 
 struct Arguments
 {
+    Dependency dependency;
     Input input;
     Up up;
     uint* down;
@@ -37,7 +40,6 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let lane = thread % TEAM;
 
     // All loads come first, so that they wait for memory together.
-    var value = arguments.input.rows[column];
     let gain = NORMALIZE ? arguments.input.normWeights[column] : 1;
     uint4 ups[UP_OCTETS + 1];
     uint4 downs[TURNS + 1];
@@ -47,6 +49,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     [ForceUnroll]
     for (uint i = 0; i < TURNS; i++)
         downs[i] = loadOctet(arguments.down, COLUMNS, min(8 * i + thread / TEAM, DOWN_RANK - 1), min(workgroup.x * TEAM + lane, OCTETS - 1));
+    arguments.dependency.wait(thread);
+    var value = arguments.input.rows[column];
 
     if (UP_RANK > 0)
     {
@@ -58,11 +62,11 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         if (exists)
             arguments.input.rows[column] = value;
     }
-    if (DOWN_RANK == 0)
-        return;
-
-    span[thread / 4][thread % 4] = exists ? value * gain : 0;
-    GroupMemoryBarrierWithGroupSync();
+    if (DOWN_RANK > 0)
+    {
+        span[thread / 4][thread % 4] = exists ? value * gain : 0;
+        GroupMemoryBarrierWithGroupSync();
+    }
     [ForceUnroll]
     for (uint i = 0; i < TURNS; i++)
     {
@@ -71,4 +75,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         if (lane == 0 && rank < DOWN_RANK)
             arguments.partialSums[rank * SPANS + workgroup.x] = sum;
     }
+    arguments.dependency.signal(thread);
 }

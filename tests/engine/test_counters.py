@@ -7,9 +7,10 @@ import pytest
 
 import vkinfer
 import vkinfer.loading
-from tests.engine.models import DATA, LLAMA, fixture, ids, load
+from tests.engine.models import DATA, LLAMA, fixture, ids, llama_tensors, load
 from tests.engine.test_batching import endless, prompt, serve
 from tests.engine.test_drafts import always_draft
+from tests.engine.test_lora import factors, matrices, write_gguf
 from tests.rig import best_device
 from vkinfer.gpu import capabilities
 from vkinfer.gpu.description import Kind
@@ -68,11 +69,12 @@ def replies(model, *prompts):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", *(pytest.param(name, marks=slow) for name in ("gemma4", "qwen35moe", "nemotron_h_moe"))]
+    "name", ["llama", *(pytest.param(name, marks=slow) for name in ("LoRA", "gemma4", "qwen35moe", "nemotron_h_moe"))]
 )
-def test_logits_have_the_bits_that_barriers_give(name):
-    path, tokens, _ = fixture(name)
-    with load(path) as model:
+def test_logits_have_the_bits_that_barriers_give(name, tmp_path):
+    path, tokens, _ = fixture("llama" if name == "LoRA" else name)
+    lora = write_gguf(tmp_path / "a.gguf", factors(matrices(llama_tensors(), "^blk"), 16)) if name == "LoRA" else None
+    with load(path, lora=lora) as model:
         counted = np.concatenate(list(model.engine.logits(tokens[:12], 1)))
         assert waiting_stages(model) >= 10 and model.engine.runner.counters
         use_barriers(model)

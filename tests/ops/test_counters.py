@@ -20,7 +20,7 @@ MEMORY = nowhere(1 << 20)
 BUFFERS = st.sampled_from([MEMORY.part(16 * number, 16) for number in range(5)])
 DISPATCHES = st.builds(
     lambda shader, groups, read, written: Dispatch(kernel(shader), (groups,), (read, Out(written))),
-    st.sampled_from(["matvec", "matvec", "normalize", "route"]),
+    st.sampled_from(["matvec"] * 8 + ["normalize", "route"]),
     st.integers(1, 9),
     BUFFERS,
     BUFFERS,
@@ -40,8 +40,8 @@ def counter_of(stage):
     return (stage.commands[0].arguments[0].buffer.offset - (1 << 19)) // 128
 
 
-@settings(max_examples=300, derandomize=True, database=None)
-@given(st.lists(DISPATCHES, min_size=1, max_size=12), st.lists(DISPATCHES, max_size=1))
+@settings(max_examples=100, derandomize=True, database=None)
+@given(st.lists(DISPATCHES, min_size=8, max_size=24), st.lists(DISPATCHES, max_size=1))
 def test_every_conflict_is_ordered(dispatches, prepended):
     plain, counters = {str(at): Stage(str(at), [each]) for at, each in enumerate(dispatches)}, Unallocated()
     stages = [*(Stage("before", [each]) for each in prepended), *counters.counted(list(plain.values()))]

@@ -119,6 +119,11 @@ class Description:
         return self.kind in (Kind.INTEGRATED, Kind.CPU)
 
     @property
+    def is_for_data_centres(self) -> bool:
+        """Whether it is one of NVIDIA's GPUs with stacked memory, from the A100 on. Only those hold 64 warps a core."""
+        return self.generation == GpuGeneration.AFTER_TURING and self.warps_per_core == 64
+
+    @property
     def generation(self) -> GpuGeneration:
         """The GPU's generation.
 

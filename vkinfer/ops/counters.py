@@ -5,16 +5,15 @@ workgroups in the wave before. `counters.slang` has the kernels' part.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from operator import mul
 
 import numpy as np
 
 from vkinfer.errors import VkinferError
 from vkinfer.gpu.commands import Command, Dispatch, Out, Stage, Write, barriers
-from vkinfer.gpu.description import GpuGeneration
 from vkinfer.gpu.device import Device
 from vkinfer.gpu.kernel import kernel
 from vkinfer.gpu.memory import Arena, Buffer
@@ -26,6 +25,7 @@ from vkinfer.ops.workspace import Workspace
 
 POLLS = 1 << 15
 """How often a workgroup looks at its counter before it gives up. That takes an H100 about 10 ms."""
+_SHORTEST_CHAIN = 5  # waves; Qwen4's chains of three and four were slower than barriers
 _THREADS = 128
 _SPACING = 128  # bytes from one counter to the next
 
@@ -46,8 +46,7 @@ class CounterChoice:
 
     def default(self, workspace: Workspace) -> bool:
         """Only NVIDIA's GPUs for data centres have memory so fast that barriers take much of a step."""
-        device = workspace.device.description
-        return device.generation == GpuGeneration.AFTER_TURING and device.warps_per_core == 64
+        return workspace.device.description.is_for_data_centres
 
     def candidates(self, workspace: Workspace) -> list[bool]:
         return [False, True]
@@ -73,8 +72,7 @@ class Counters:
         for stage, waits in zip(stages, barriers(stages), strict=True):
             waves += [[]] * waits
             waves[-1].append(stage)
-        able = [all(_can_count(command) for stage in wave for command in stage.commands) for wave in waves]
-        linked = [False, *(before and after for before, after in pairwise(able)), False]  # each to the one before
+        linked = [*_links(waves), False]
         if not any(linked):
             return list(stages)
 
@@ -99,6 +97,13 @@ class Counters:
             run_once(self._device, [Stage("first values", writes)])
             self._memory[workgroups] = starts, counters
         return self._memory[workgroups]
+
+
+def _links(waves: list[list[Stage]]) -> Iterator[bool]:
+    """For each wave, whether a counter links it to the one before."""
+    for able, run in groupby(all(_can_count(each) for stage in wave for each in stage.commands) for wave in waves):
+        length = len(list(run))
+        yield from [False] + [able and length >= _SHORTEST_CHAIN] * (length - 1)
 
 
 def _can_count(command: Command) -> bool:

@@ -35,7 +35,7 @@ class _Rating(NamedTuple):
 
 
 _REGISTER_TILES = {
-    RegisterTile(1, 4, 4): _Rating(32, 285),
+    RegisterTile(1, 4, 4): _Rating(32, 200),
     RegisterTile(2, 4, 4): _Rating(16, 345),
     RegisterTile(3, 4, 4): _Rating(6, 355),
     RegisterTile(2, 4, 8): _Rating(8, 365),
@@ -175,20 +175,21 @@ class Matmul:
         bits = self.bits
         if self.tokens <= 32:
             return RegisterTile(1, 2, 2) if self.matrices == 1 else RegisterTile(2 if bits <= 16 else 1, 2, 4)
-        tiles = [tile for tile in _REGISTER_TILES if bits <= _REGISTER_TILES[tile].most_bits and self._may_take(tile)]
+        tiles = [tile for tile, rating in _REGISTER_TILES.items() if bits <= rating.most_bits]
+        if self.matrices > 1:  # experts leave wide tiles part empty, and have short rows that suit tall ones
+            return max((tile for tile in tiles if tile.row_warps == 4), key=lambda tile: tile.rows)
+        if any(format.has_codebook for format in self.formats):  # these were never timed with eight warps
+            tiles = [tile for tile in tiles if tile.row_warps == 4]
 
         def seconds(tile: RegisterTile) -> float:
             """A tile's relative time. A core runs eight warps, and a last wave takes as long as a full one."""
             per_core = 8 // tile.row_warps
-            waves = divide_up(self._workgroups(tile), per_core * cores)
+            waves: float = divide_up(workgroups := self._workgroups(tile), per_core * cores)
+            if per_core == 2 and workgroups <= cores and bits <= 8:  # with a core to itself, it decodes sooner
+                waves = 0.7
             return waves * per_core * tile.rows * tile.tokens / _REGISTER_TILES[tile].teraflops
 
-        return min(tiles, key=seconds)
-
-    def _may_take(self, tile: RegisterTile) -> bool:
-        """Eight warps gain nothing on experts, whose tiles are part empty, and were never timed with a codebook."""
-        has_codebook = any(format.has_codebook for format in self.formats)
-        return tile.row_warps == 4 or (self.matrices == 1 and self.tokens >= tile.tokens and not has_codebook)
+        return min((tile for tile in tiles if tile.tokens <= max(self.tokens, 64)), key=seconds)
 
     def _workgroups(self, tile: MatmulTile) -> int:
         return self.matrices * divide_up(self.rows, tile.rows) * divide_up(self.tokens, tile.tokens)

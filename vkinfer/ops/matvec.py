@@ -81,7 +81,17 @@ class Matvec:
             depth = 1
         if team == 64 and self.groups == 3 * team:  # a second sweep of two would be half empty
             depth = 1
+        if depth == 2 and per_core == 1 and self.groups > 2 * team and self._would_crowd(workspace):
+            depth = 4
         return MatvecTile(threads, team, 1, depth, per_core, subgroup_size=narrow)
+
+    def _would_crowd(self, workspace: Workspace) -> bool:
+        """Whether counters would let two workgroups share a core while another core has none.
+
+        MXFP4 takes so few registers that they fit, and so much arithmetic that they then take twice as long.
+        """
+        counts = workspace.capabilities.counters and workspace.device.description.is_for_data_centres
+        return counts and all(format.name == "MXFP4" for format in self.formats)
 
     def fallbacks(self, workspace: Workspace) -> list[MatvecTile]:
         """The tiles to try in turn while registers spill.
