@@ -185,7 +185,8 @@ public struct Quantized<Block : IBlock> : IFormat, IUnpacked
         return { bit_cast<uint>(first), bit_cast<uint>(second) };
     }
 
-    /// Those of bytes `byte` and `byte + 2`, less ZERO. Nibbles are taken where they are, which saves most shifts.
+    /// Those of bytes `byte` and `byte + 2`, less ZERO. Nibbles are taken where they are, which saves most shifts,
+    /// and any high bits are moved in just above them.
     half2 twoCodes(uint quad, uint byte)
     {
         if (LOW_BITS != 4)
