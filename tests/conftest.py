@@ -34,8 +34,8 @@ def valid_spirv():
 
     validator = shutil.which("spirv-val")
 
-    def validated(*arguments, compile=pipelines.spirv):
-        code = compile(*arguments)
+    def validated(*arguments, last_edit=pipelines.preserving_subnormals):
+        code = last_edit(*arguments)
         assert not moves_a_pointer_back(code)
         if validator:
             result = subprocess.run([validator, "--target-env", "vulkan1.2", "-"], input=code, capture_output=True)
@@ -43,7 +43,7 @@ def valid_spirv():
         return code
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipelines, "spirv", validated)
+        patch.setattr(pipelines, "preserving_subnormals", validated)
         yield
 
 
