@@ -24,7 +24,7 @@ from vkinfer.ops.copies import copy_stage
 from vkinfer.ops.workspace import Workspace
 
 POLLS = 1 << 15
-"""How often a workgroup looks at its counter before it gives up. At the latency of a GPU's cache, that is 10 ms or so."""
+"""How often a workgroup looks at its counter before it gives up. That takes something like 10 ms."""
 _SHORTEST_CHAIN = 5  # waves; Qwen4's chains of three and four were slower than barriers
 _THREADS = 128
 _SPACING = 128  # bytes from one counter to the next
