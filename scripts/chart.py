@@ -7,13 +7,22 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 ENGINES = {"vkinfer": "#d9480f", "llama.cpp": "#868e96"}
+DEVICE = "H200"
+SHOWN = {
+    ("llama3-8b:q4_k_m", "tg128"): "Llama 3 8B Q4_K_M",
+    ("llama3-8b:q4_k_m", "pp512"): "Llama 3 8B Q4_K_M",
+    ("qwen3-30b-a3b:q4_k_m", "tg128"): "Qwen3 30B-A3B Q4_K_M",
+    ("qwen3-30b-a3b:q4_k_m", "pp512"): "Qwen3 30B-A3B Q4_K_M",
+    ("llama3-8b:q4_k_m", "tg128 x16"): "16 sequences of Llama 3 8B Q4_K_M",
+}
 WIDTH, LEFT, LONGEST, PAIR, BAR = 640, 90, 400, 76, 20
 
 
 def pair(row: dict[str, str], top: int) -> list[str]:
     speeds = {engine: float(row[engine]) for engine in ENGINES}
     work = "generating" if row["test"].startswith("tg") else "reading a prompt"
-    title = f"{row['model']} on {row['device']}, {work}: {speeds['vkinfer'] / speeds['llama.cpp']:.1f}×"
+    name = SHOWN[row["model"], row["test"]]
+    title = f"{name} on {DEVICE}, {work}: {speeds['vkinfer'] / speeds['llama.cpp']:.1f}×"
     shapes = [f'<text x="10" y="{top}" font-weight="bold">{escape(title)}</text>']
     for index, (engine, speed) in enumerate(speeds.items()):
         y, length = top + 8 + index * (BAR + 2), round(LONGEST * speed / max(speeds.values()))
@@ -26,7 +35,9 @@ def pair(row: dict[str, str], top: int) -> list[str]:
 
 
 def main() -> None:
-    rows = list(csv.DictReader((DOCS / "race.csv").read_text("utf-8").splitlines()))
+    table = csv.DictReader((DOCS / "race.csv").read_text("utf-8").splitlines())
+    by_test = {(row["model"], row["test"]): row for row in table}
+    rows = [by_test[test] for test in SHOWN]
     size = f'width="{WIDTH}" height="{len(rows) * PAIR + 10}"'
     lines = [f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">']
     lines += [f'<rect {size} fill="white"/>', *(s for i, row in enumerate(rows) for s in pair(row, 22 + i * PAIR))]
