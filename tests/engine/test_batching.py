@@ -118,6 +118,7 @@ def test_nan_in_one_request_harms_no_other_even_through_a_page(tmp_path):
         model.engine.cancel(left)  # before anyone has seen its logits
         outcomes |= serve(model.engine, {later: 0})
         assert [str(outcome)[:22] for outcome in outcomes[bad]] == ["The model computed NaN"]
+        assert later.reused == 0  # it began from the cache, and then had to compute everything
         for generation in (*good, later):
             assert_own_logits(model, generation, outcomes[generation])
 

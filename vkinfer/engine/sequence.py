@@ -59,7 +59,7 @@ class Sequence:
     def afresh(self, salt: str | None) -> "Sequence":
         """The same request with nothing computed, to go on from the tokens that the host has seen."""
         kept = self.checkpoints, self.reproducible, self.lockstep, self.scored_rows
-        return Sequence(self.tokens, self.limit, salt, *kept, pictures=self.pictures, reused=self.reused)
+        return Sequence(self.tokens, self.limit, salt, *kept, pictures=self.pictures)
 
     @property
     def length(self) -> int:
