@@ -6,7 +6,8 @@ workgroup's. A kernel that waits for a counter needs them all to be ordered, so 
 
 from array import array
 
-_HEADER_WORDS = 5
+from vkinfer.gpu.instructions import instructions
+
 _MEMORY_MODEL, _VULKAN = 14, 3
 _FLAGS_AT = {61: 4, 62: 3}  # in `OpLoad` and `OpStore`
 _ALIGNED, _NON_PRIVATE = 0x2, 0x20
@@ -14,12 +15,10 @@ _ALIGNED, _NON_PRIVATE = 0x2, 0x20
 
 def sharing_memory(code: bytes) -> bytes:
     """Declares that model, and marks every access to device memory. Only those accesses state an alignment."""
-    words, at = array("I", code), _HEADER_WORDS
-    while at < len(words):
-        length, opcode = divmod(words[at], 1 << 16)
+    words = array("I", code)
+    for opcode, start, end in instructions(words):
         if opcode == _MEMORY_MODEL:
-            words[at + 2] = _VULKAN
-        elif (flags := _FLAGS_AT.get(opcode, length)) < length and words[at + flags] & _ALIGNED:
-            words[at + flags] |= _NON_PRIVATE
-        at += length
+            words[start + 2] = _VULKAN
+        elif opcode in _FLAGS_AT and (flags := start + _FLAGS_AT[opcode]) < end and words[flags] & _ALIGNED:
+            words[flags] |= _NON_PRIVATE
     return words.tobytes()

@@ -1,11 +1,9 @@
-"""The layout of a kernel's push constants, read from its SPIR-V, so that a dispatch's arguments can be checked.
-
-The instructions are those of https://registry.khronos.org/SPIR-V/specs/unified1/SPIRV.html.
-"""
+"""The layout of a kernel's push constants, read from its SPIR-V, so that a dispatch's arguments can be checked."""
 
 from collections.abc import Iterator
 
-_HEADER_WORDS = 5
+from vkinfer.gpu.instructions import instructions
+
 _INT, _FLOAT, _VECTOR, _ARRAY, _STRUCT, _POINTER = 21, 22, 23, 28, 30, 32
 _CONSTANT, _FUNCTION, _DECORATE, _MEMBER_DECORATE = 43, 54, 71, 72
 _ARRAY_STRIDE, _OFFSET, _VARIABLE, _PUSH_CONSTANT = 6, 35, 59, 9
@@ -32,11 +30,11 @@ class _Declarations:
         self._constants: dict[int, int] = {}
         self._strides: dict[int, int] = {}
         self._offsets: dict[tuple[int, int], int] = {}
-        words, at = memoryview(code).cast("I"), _HEADER_WORDS
-        while (opcode := words[at] & 0xFFFF) != _FUNCTION:
-            length = words[at] >> 16
-            self._declare(opcode, words[at + 1 : at + length].tolist())
-            at += length
+        words = memoryview(code).cast("I")
+        for opcode, start, end in instructions(words):
+            if opcode == _FUNCTION:
+                break
+            self._declare(opcode, words[start + 1 : end].tolist())
 
     def _declare(self, opcode: int, operands: list[int]) -> None:
         if opcode in (_INT, _FLOAT, _VECTOR, _ARRAY, _STRUCT, _POINTER):
