@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
-from operator import mul
 
 import numpy as np
 
@@ -76,7 +75,8 @@ class Counters:
         if not any(linked):
             return list(stages)
 
-        starts, counters = self._memory_for(tuple(map(mul, linked, [0, *map(_workgroups, waves)])))
+        awaited = (_workgroups(wave) if signals else 0 for wave, signals in zip(waves, linked[1:], strict=True))
+        starts, counters = self._memory_for((0, *awaited))
         counted = [copy_stage("set counters", [(starts, counters)])]
         for number, (wave, (waits, signals)) in enumerate(zip(waves, pairwise(linked), strict=True)):
             own = counters.part(number * _SPACING, 2 * _SPACING)

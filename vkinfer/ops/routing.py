@@ -112,9 +112,10 @@ class Routing:
 
 def route(step: Step, scores: Rows, experts: int, used: int, gating: Gating = SOFTMAX) -> Routing:
     """Chooses each token's experts from the first columns of the router's scores."""
-    chosen, weights = (step.scratch(name, 4 * scores.count * used) for name in ("chosen", "choice weights"))
-    if scores.count == 1:  # a kernel whose wait for a counter ran out reads old choices, which must be experts too
-        chosen = step.workspace.zeroed(f"chosen among {experts}", chosen.size)
+    size = 4 * scores.count * used
+    # A kernel whose wait for a counter ran out reads a lone token's old choices, which must be experts too.
+    chosen = step.scratch("chosen", size) if scores.count > 1 else step.workspace.zeroed(f"among {experts}", size)
+    weights = step.scratch("choice weights", size)
     router = Router(
         (scores.buffer, gating.adjustments or scores.buffer, Out(chosen), Out(weights)),
         {"ROUTED_AMONG": experts, "ROUTED_TO": used, **gating.constants},
