@@ -4,7 +4,8 @@
 // that the stage before makes progress, so the wait is bounded. `ops/counters.py` has the host's part.
 module counters;
 
-/// The whole workgroup makes both calls. Only steps of one row have counters, and there no workgroup ends early.
+/// The whole workgroup makes both calls. One that has no work needs only to signal, as long as some other workgroup of its
+/// stage waits. Otherwise the next stage could overtake the one before.
 public interface IDependency
 {
     static const bool COUNTED;

@@ -85,6 +85,26 @@ public vector<T, N> reduce<Operator : IOperator, let FROM : uint, let TO : uint,
     return result;
 }
 
+/// Sums each of COUNT values over every TO consecutive threads, and gives a thread the sum of number `thread % COUNT`.
+/// In each of the first rounds a thread hands half of its values to a neighbour, which saves most of the shuffles.
+[ForceInline]
+public float2 reduceEach<let TO : uint, let COUNT : int>(float2 values[COUNT], uint thread, __ref groupshared float2 scratch[THREADS])
+{
+    var left = values;
+    [ForceUnroll]
+    for (uint mask = 1; mask < COUNT; mask *= 2)
+    {
+        let odd = (thread & mask) != 0;
+        [ForceUnroll]
+        for (uint i = 0; i < COUNT / 2; i++)
+        {
+            if (i < COUNT / (2 * mask))
+                left[i] = (odd ? left[2 * i + 1] : left[2 * i]) + exchange<COUNT>(odd ? left[2 * i] : left[2 * i + 1], mask, thread, scratch);
+        }
+    }
+    return reduce<Sum, COUNT, TO>(left[0], thread, scratch);
+}
+
 /// `reduce` for a scalar.
 [ForceInline]
 public T reduce<Operator : IOperator, let FROM : uint, let TO : uint, T : __BuiltinFloatingPointType>(

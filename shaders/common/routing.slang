@@ -11,6 +11,8 @@ import common.words;
 /// How many experts there are, and how many a token uses. A kernel that doesn't route leaves them as they are.
 public extern static const uint ROUTED_AMONG = 0;
 public extern static const uint ROUTED_TO = 1;
+/// From one token's scores to the next one's, or 0 if there is only one token.
+public extern static const uint ROUTED_STRIDE = 0;
 /// Whether an expert's affinity is the sigmoid of its score. Otherwise it is its share of a softmax over all.
 public extern static const bool ROUTED_SIGMOID = false;
 /// Whether the chosen experts' affinities are divided by their sum, and what they are multiplied by then.
@@ -40,9 +42,12 @@ groupshared float1 tallies[THREADS];
 int4 ordered(int4 bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
 float unordered(int key) { return asfloat(ordered(key).x); }
 
+/// Choices are numbered through the batch. This is one's number among those of its token.
+uint ofToken(uint choice) { return ROUTED_STRIDE == 0 ? choice : choice % ROUTED_TO; }
+
 // From this workgroup's own routing if it does any, and otherwise from what an earlier kernel wrote.
-public uint chosenExpert(uint* chosen, uint choice) { return ROUTED_AMONG > 0 ? bestExperts[choice] : chosen[choice]; }
-public float choiceWeight(float* weights, uint choice) { return ROUTED_AMONG > 0 ? bestWeights[choice] : weights[choice]; }
+public uint chosenExpert(uint* chosen, uint choice) { return ROUTED_AMONG > 0 ? bestExperts[ofToken(choice)] : chosen[choice]; }
+public float choiceWeight(float* weights, uint choice) { return ROUTED_AMONG > 0 ? bestWeights[ofToken(choice)] : weights[choice]; }
 
 /// log(sum(exp(scores))). Each subgroup finds it for itself, which needs no barrier.
 [ForceInline]
@@ -97,6 +102,9 @@ public struct Router
     /// For each choice.
     public uint* chosen;
     public float* weights;
+
+    /// A kernel is given the first token's router.
+    public Router of(uint token) { return { scores + token * ROUTED_STRIDE, adjustments, chosen + token * ROUTED_TO, weights + token * ROUTED_TO }; }
 
     /// Afterwards `chosenExpert` works.
     [ForceInline]

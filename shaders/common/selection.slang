@@ -14,14 +14,15 @@ public interface ISelection
     /// Whether the rows are the same for every token, so that `load` may come before all else.
     static const bool FIXED;
 
-    /// The whole workgroup calls these, before its first `load` and before its first result.
-    void choose(uint thread) {}
-    void weigh(uint workgroup, uint thread) {}
+    /// The whole workgroup calls these, before its first `load` and before its first result. One of a token's
+    /// workgroups `stores` what it has chosen.
+    void choose(uint token, uint thread) {}
+    void weigh(uint token, bool stores, uint thread) {}
 
-    Weights load<Weights : IFormat>(uint row, uint group);
+    Weights load<Weights : IFormat>(uint token, uint row, uint group);
 
     /// The `token` and the `output` that an epilogue gets for a row.
-    uint2 result(uint row);
+    uint2 result(uint token, uint row);
 
     /// A thread's share of what a LoRA adds to a pair of rows, where a team of threads has the pair. The first of these
     /// starts the loads, and the second takes what they gave.
@@ -37,15 +38,15 @@ public struct Dense : ISelection
     /// The layer's output that row 0 gives: a layer whose tensors differ in format is several dispatches.
     uint firstOutput;
 
-    public Weights load<Weights : IFormat>(uint row, uint group)
+    public Weights load<Weights : IFormat>(uint token, uint row, uint group)
     {
         return Weights.load(weights + row * Weights.rowWords(COLUMNS), COLUMNS, group);
     }
 
-    public uint2 result(uint row) { return { 0, firstOutput + row }; }
+    public uint2 result(uint token, uint row) { return { token, firstOutput + row }; }
 }
 
-/// A dense matrix with a LoRA. The octets of `up` alternate between the two rows, and go round the team's threads.
+/// A dense matrix with a LoRA, for one token. The octets of `up` alternate between the two rows, and go round the team's threads.
 public struct Adapted : ISelection
 {
     public static const bool FIXED = true;
@@ -53,11 +54,11 @@ public struct Adapted : ISelection
     Dense dense;
     Up up;
 
-    public override void choose(uint thread) { up.gather(thread, THREADS); }
-    public override void weigh(uint workgroup, uint thread) { GroupMemoryBarrierWithGroupSync(); }
+    public override void choose(uint token, uint thread) { up.gather(thread, THREADS); }
+    public override void weigh(uint token, bool stores, uint thread) { GroupMemoryBarrierWithGroupSync(); }
 
-    public Weights load<Weights : IFormat>(uint row, uint group) { return dense.load<Weights>(row, group); }
-    public uint2 result(uint row) { return dense.result(row); }
+    public Weights load<Weights : IFormat>(uint token, uint row, uint group) { return dense.load<Weights>(token, row, group); }
+    public uint2 result(uint token, uint row) { return dense.result(token, row); }
 
     public override uint4 fetchUpdate(uint2 rows, uint item)
     {
@@ -74,58 +75,61 @@ public struct Adapted : ISelection
     }
 }
 
-/// One above the other: they share the input, and each has a row of results. ROWS is even.
-public struct Stacked<let ROWS : uint, let PER_BUFFER : uint> : ISelection
+/// A token's USED experts, one above the other: they share the input, and each has a row of results. ROWS is even.
+public struct Stacked<let ROWS : uint, let PER_BUFFER : uint, let USED : uint> : ISelection
 {
     public static const bool FIXED = false;
 
-    Experts<ROWS, PER_BUFFER> experts;
-    uint* chosen;
+    public Experts<ROWS, PER_BUFFER> experts;
+    public uint* chosen;
 
-    public Weights load<Weights : IFormat>(uint row, uint group)
+    public Weights load<Weights : IFormat>(uint token, uint row, uint group)
     {
         let choice = row / 2 / (ROWS / 2);  // the same expression for both rows of a pair
-        let matrix = experts.matrix<Weights>(chosenExpert(chosen, choice), COLUMNS);
+        let matrix = experts.matrix<Weights>(chosenExpert(chosen, token * USED + choice), COLUMNS);
         return Weights.load(matrix + (row - choice * ROWS) * Weights.rowWords(COLUMNS), COLUMNS, group);
     }
 
-    public uint2 result(uint row) { return { row / ROWS, row % ROWS }; }
+    public uint2 result(uint token, uint row) { return { token * USED + row / ROWS, row % ROWS }; }
 }
 
 /// The same, where each workgroup first routes the token for itself. That is quicker than waiting for a kernel that does.
-public struct Routed<let ROWS : uint, let PER_BUFFER : uint> : ISelection
+public struct Routed<let ROWS : uint, let PER_BUFFER : uint, let USED : uint> : ISelection
 {
     public static const bool FIXED = false;
 
-    Stacked<ROWS, PER_BUFFER> stacked;
+    Experts<ROWS, PER_BUFFER> experts;
     Router router;
 
-    public override void choose(uint thread) { router.choose(thread); }
+    property Stacked<ROWS, PER_BUFFER, USED> stacked { get { return { experts, router.chosen }; } }
 
-    public override void weigh(uint workgroup, uint thread)
+    public override void choose(uint token, uint thread) { router.of(token).choose(thread); }
+
+    public override void weigh(uint token, bool stores, uint thread)
     {
-        router.weigh(workgroup == 0, thread);
+        router.of(token).weigh(stores, thread);
         GroupMemoryBarrierWithGroupSync();
     }
 
-    public Weights load<Weights : IFormat>(uint row, uint group) { return stacked.load<Weights>(row, group); }
-    public uint2 result(uint row) { return stacked.result(row); }
+    /// The workgroup has only its own token's choices.
+    public Weights load<Weights : IFormat>(uint token, uint row, uint group) { return stacked.load<Weights>(0, row, group); }
+    public uint2 result(uint token, uint row) { return stacked.result(token, row); }
 }
 
 /// Side by side: each has WIDTH columns and an input of its own, and their results add up.
-public struct Joined<let ROWS : uint, let PER_BUFFER : uint, let WIDTH : uint> : ISelection
+public struct Joined<let ROWS : uint, let PER_BUFFER : uint, let USED : uint, let WIDTH : uint> : ISelection
 {
     public static const bool FIXED = false;
 
     Experts<ROWS, PER_BUFFER> experts;
     uint* chosen;
 
-    public Weights load<Weights : IFormat>(uint row, uint group)
+    public Weights load<Weights : IFormat>(uint token, uint row, uint group)
     {
         let groups = divideUp(WIDTH, GROUP);
-        let matrix = experts.matrix<Weights>(chosen[group / groups], WIDTH);
+        let matrix = experts.matrix<Weights>(chosen[token * USED + group / groups], WIDTH);
         return Weights.load(matrix + row * Weights.rowWords(WIDTH), WIDTH, group % groups);
     }
 
-    public uint2 result(uint row) { return { 0, row }; }
+    public uint2 result(uint token, uint row) { return { token, row }; }
 }

@@ -30,9 +30,9 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let quad = workgroup.x * TEAM + thread % TEAM;
     let head = workgroup.y;
     let split = arguments.split(workgroup.z, 0);
+    pushed.dependency.wait(thread);  // even with nothing to merge, which may be so for every workgroup
     if (SPLITS == 0 ? split.count == 0 : !LONE && split.row >= arguments.batch.count)
-        return;
-    pushed.dependency.wait(thread);
+        return pushed.dependency.signal(thread);
 
     var mine = Partial.empty();
     for (uint first = 0; first < split.count; first += AT_ONCE * TEAMS)

@@ -1,14 +1,22 @@
 // Before attention over a chunk of several rows: prepares their queries, and puts their keys and values into the cache.
 // The first workgroups of a row have its query heads, and the others its KV heads.
 import common.attention;
+import common.counters;
 
+extern struct Dependency : IDependency = Barriers;
 extern struct Kv : IKvFormat;
 /// Whether queries are stored as the matrix hardware takes them: as halves, times SCALE.
 extern static const bool HALVES;
 /// Whether those are grouped by their KV head, for `attention_coopmat`.
 extern static const bool GROUPED;
 
-[vk::push_constant] Attention<Kv> arguments;
+struct Arguments
+{
+    Dependency dependency;
+    Attention<Kv> attention;
+};
+[vk::push_constant] Arguments pushed;
+property Attention<Kv> arguments { get { return pushed.attention; } }
 
 static const uint TEAMS = THREADS / LANES;
 static const uint QUERY_WORKGROUPS = (HEADS + TEAMS - 1) / TEAMS;
@@ -21,7 +29,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let batch = *arguments.batch;
     let row = loadRow(arguments.rows, number);
     if (number < batch.decodes || number >= batch.count)
-        return;
+        return pushed.dependency.signal(thread);
+    pushed.dependency.wait(thread);
 
     if (workgroup.x < QUERY_WORKGROUPS)
     {
@@ -45,4 +54,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
         Kv keys[PIECES], values[PIECES];
         arguments.append(number, row, min(head, KV_HEADS - 1), head < KV_HEADS, thread, keys, values, arguments.cell(number));
     }
+    pushed.dependency.signal(thread);
 }

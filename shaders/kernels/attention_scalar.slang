@@ -476,7 +476,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let place = Place(threadIndex(localIndex));
     var work = Work(workgroup);
     if (work.chunk.rows == 0)
-        return;
+        return pushed.dependency.signal(place.thread);
     let aligned = work.query(0).firstKey() & ~(min(TURN, PAGE) - 1);
     let keys = GATHERS ? selectedKeys(work.row.place) : work.query(TILE - 1).lastKey + 1;
     let end = keys - (APPENDS && work.seesItself() ? 1 : 0);

@@ -199,7 +199,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let state = layer.state(DRAFTS ? min(rows.firstRow, batch.count - 1) : sequence);
     let decay = load2(layer.decays + 2 * head);
     if (workgroup.z >= (PROMPTS ? batch.prompts : batch.decodes))
-        return;
+        return arguments.dependency.signal(thread);
     let last = rows.firstRow + rows.rows - 1;
 
     let isBehind = PENDING && *state.isBehind(strip) != 0;

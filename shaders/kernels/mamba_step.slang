@@ -107,7 +107,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     float* state;
     let chunk = layer.sequences.decoding(workgroup.z, state);
     if (chunk.rows == 0)
-        return;
+        return arguments.dependency.signal(thread);
 
     // The first token's values are found at once, on the guess that no earlier one waits.
     let inputs = layer.inputs(chunk, state);

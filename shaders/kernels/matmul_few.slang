@@ -7,9 +7,11 @@
 //
 // The fragments are those of `matmul_registers`. No two warps of a workgroup want the same activations, so they come
 // straight from the cache, and the loop has no barrier. Nothing is loaded ahead: the registers do more as further warps.
+import common.counters;
 import common.fragments;
 import common.matmul;
 
+extern struct Dependency : IDependency = Barriers;
 extern struct Weights : IFormat;
 extern struct Element : IElement;
 extern struct Tiling : ITiling;
@@ -18,7 +20,13 @@ extern static const uint ROW_FRAGMENTS;
 /// Of a workgroup: 4, 8, 16 or 32.
 extern static const uint TOKENS;
 
-[vk::push_constant] Matmul<Tiling, Epilogue> arguments;
+struct Arguments
+{
+    Dependency dependency;
+    Matmul<Tiling, Epilogue> matmul;
+};
+[vk::push_constant] Arguments pushed;
+property Matmul<Tiling, Epilogue> arguments { get { return pushed.matmul; } }
 
 static const uint TOKEN_FRAGMENTS = (TOKENS + 15) / 16;
 static const uint TOKEN_OCTETS = (TOKENS + 7) / 8;
@@ -53,7 +61,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let work = arguments.tiling.work<Weights>(workgroup.x);
     let firstToken = workgroup.x * TOKENS;
     if (Tiling.SPARSE && firstToken >= work.end)  // otherwise the weights' loads would wait for this for nothing
-        return;
+        return pushed.dependency.signal(thread);
     let myRow = workgroup.y * ROW_FRAGMENTS * 16 + lane / 4 * 2;
 
     Sums sums[TOKEN_FRAGMENTS * ROW_FRAGMENTS];
@@ -67,10 +75,16 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     {
         let step = first + warp;
         let kept = STEPS % WARPS == 0 || step < STEPS ? ~0u : 0;
+        Weights loaded[2 * ROW_FRAGMENTS];
+        [ForceUnroll]
+        for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
+            loaded[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, 4 * step + lane % 4);
+        if (first == 0)
+            pushed.dependency.wait(thread);
         Weights.Unpacked weights[2 * ROW_FRAGMENTS];
         [ForceUnroll]
         for (uint r = 0; r < 2 * ROW_FRAGMENTS; r++)
-            weights[r] = work.load<Weights>(myRow + r / 2 * 16 + r % 2, 4 * step + lane % 4).unpack();
+            weights[r] = loaded[r].unpack();
         Group inputs[TOKEN_OCTETS];
         [ForceUnroll]
         for (uint i = 0; i < TOKEN_OCTETS; i++)
@@ -122,4 +136,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
             arguments.finish(token, row, roundedProduct(total, arguments.factors[token]), fetched);
         }
     }
+    pushed.dependency.signal(thread);
 }

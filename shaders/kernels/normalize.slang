@@ -45,7 +45,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
 {
     let thread = threadIndex(localIndex);
     if (workgroup.y >= arguments.batch->count)
-        return;
+        return arguments.dependency.signal(thread);
     arguments.dependency.wait(thread);
     let first = workgroup.y * roundUp(SEGMENTS * COLUMNS, 32) + workgroup.x * COLUMNS;
 

@@ -3,12 +3,9 @@ import common.batch;
 import common.routing;
 import common.subgroup;
 
-extern static const uint STRIDE;
-
 struct Arguments
 {
     Batch* batch;
-    /// That of the first token. The others' scores and choices follow.
     Router router;
 };
 [vk::push_constant] Arguments arguments;
@@ -20,8 +17,7 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let token = workgroup.x;
     if (token >= arguments.batch->count)
         return;
-    let first = arguments.router;
-    let router = Router(first.scores + token * STRIDE, first.adjustments, first.chosen + token * ROUTED_TO, first.weights + token * ROUTED_TO);
+    let router = arguments.router.of(token);
     router.choose(thread);
     router.weigh(true, thread);
 }

@@ -3,18 +3,21 @@
 // Real models have activations beyond 65,504, so each row is scaled to fit. Its factor undoes that, and applies the norm.
 // A quad is stored as (0, 2, 1, 3), as weights decode. Rows are filled with zeros to a multiple of 128 values.
 import common.activations;
+import common.counters;
 import common.elements;
 import common.order;
 import common.reduce;
 import common.subgroup;
 import common.words;
 
+extern struct Dependency : IDependency = Barriers;
 extern struct Element : IElement;
 /// Rows one after the other, or else the order in which `matmul_registers` wants its fragments.
 extern static const bool FRAGMENT_ORDER;
 
 struct Arguments
 {
+    Dependency dependency;
     Order order;
     Input input;
     uint* staged;
@@ -44,7 +47,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let thread = threadIndex(localIndex);
     let item = Order.item(workgroup);
     if (!arguments.order.has(item))
-        return;
+        return arguments.dependency.signal(thread);
+    arguments.dependency.wait(thread);
     let source = arguments.order.source(item);
     let row = arguments.order.target(item);
 
@@ -70,4 +74,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let factor = Input.factor(squares, thread) * scale;
     if (thread == 0)
         arguments.factors[row] = factor;
+    arguments.dependency.signal(thread);
 }

@@ -1,14 +1,17 @@
 // Stages a linear layer's input in device memory, as floats or as int8, with each row's norm factor.
 // A workgroup for each row.
 import common.activations;
+import common.counters;
 import common.operands;
 import common.order;
 import common.subgroup;
 
+extern struct Dependency : IDependency = Barriers;
 extern struct Operand : IOperand;
 
 struct Arguments
 {
+    Dependency dependency;
     Order order;
     Input input;
     uint* staged;
@@ -22,7 +25,8 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let thread = threadIndex(localIndex);
     let item = Order.item(workgroup);
     if (!arguments.order.has(item))
-        return;
+        return arguments.dependency.signal(thread);
+    arguments.dependency.wait(thread);
     let source = arguments.order.source(item);
     let row = arguments.order.target(item);
     float squares = 0;
@@ -35,4 +39,5 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     let factor = Input.factor(squares, thread);
     if (thread == 0)
         arguments.factors[row] = factor;
+    arguments.dependency.signal(thread);
 }

@@ -8,17 +8,21 @@ import pytest
 import vkinfer
 import vkinfer.loading
 from tests.engine.models import DATA, LLAMA, fixture, ids, llama_tensors, load
-from tests.engine.test_batching import endless, prompt, serve
+from tests.engine.test_batching import assert_own_logits, endless, prompt, serve
 from tests.engine.test_drafts import always_draft
 from tests.engine.test_lora import factors, matrices, write_gguf
-from tests.rig import best_device
-from vkinfer.gpu import capabilities
+from tests.rig import TEST_SHADERS, best_device
+from vkinfer.engine.drafts import NgramDrafter
+from vkinfer.gpu import capabilities, slang
 from vkinfer.gpu.description import Kind
 from vkinfer.gpu.device import Device
 from vkinfer.measure.check.first_use import open_probed
 from vkinfer.measure.check.measure import measure
 from vkinfer.measure.check.probes import PROBES
 from vkinfer.ops import counters
+from vkinfer.ops.few_rows import FusedRows
+from vkinfer.ops.routing import ByToken
+from vkinfer.ops.workspace import Workspace
 from vkinfer.progress import silent
 
 pytestmark = pytest.mark.skipif(not best_device().memory_model, reason="the device lacks Vulkan's memory model")
@@ -80,6 +84,44 @@ def test_logits_have_the_bits_that_barriers_give(name, tmp_path):
         use_barriers(model)
         assert np.array_equal(np.concatenate(list(model.engine.logits(tokens[:12], 1))), counted)
         assert waiting_stages(model) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "drafts", "fused"),
+    [
+        pytest.param("qwen35moe", True, True, marks=slow),
+        ("llama", False, False),
+        pytest.param("gpt-oss", False, True, marks=slow),
+        pytest.param("nemotron_h_moe", False, True, marks=slow),
+    ],
+)
+def test_steps_of_a_few_rows_have_counters_too(name, drafts, fused, monkeypatch):
+    """Some rows of these steps are not in use, so some workgroups have no work."""
+    if fused:
+        monkeypatch.setattr(ByToken, "default", lambda *_: True)
+        monkeypatch.setattr(FusedRows, "default", FusedRows.tile)
+    elif best_device().kind == Kind.CPU:  # `matmul_few` needs NVIDIA's fragments
+        monkeypatch.setattr(slang, "SEARCH_PATH", (TEST_SHADERS / "emulated", *slang.SEARCH_PATH))
+        monkeypatch.setattr(Workspace, "fragments", {"EMULATED": True})
+    always_draft(monkeypatch, 2)
+    monkeypatch.setattr(vkinfer.loading, "_head_for", lambda *_: None)
+    monkeypatch.setattr(NgramDrafter, "offers", lambda *_: True)
+    monkeypatch.setattr(NgramDrafter, "draft", lambda _, lengths: {each: [9] * n for each, n in lengths.items()})
+
+    def run():
+        prompts = [prompt(9)] if drafts else [prompt(9), prompt(5), prompt(3)]
+        model.engine.runner.kv.reset()
+        generations = [endless(model, tokens, 5, temperature=0, seed=0) for tokens in prompts]
+        return serve(model.engine, dict.fromkeys(generations, 0))
+
+    with load(DATA / f"{name}.gguf", parallel=3, speculate=drafts) as model:
+        counted, runner = run(), model.engine.runner
+        (stages,) = (each.program.stages for shape, each in runner._recorded.items() if shape.rows == 4)
+        assert sum(stage.waits for stage in stages) >= 10 and runner.counters
+        use_barriers(model)
+        assert list(run().values()) == list(counted.values())
+        for generation, pieces in counted.items():
+            assert_own_logits(model, generation, pieces)
 
 
 @pytest.mark.parametrize(

@@ -70,4 +70,4 @@ def test_which_gpus_have_counters(device, allowed, used):
     device = replace(device, memory_model=True)
     assert capabilities(device).counters == allowed
     assert not capabilities(device, ["counters"]).counters
-    assert CounterChoice(0, False).default(SimpleNamespace(device=SimpleNamespace(description=device))) == used
+    assert CounterChoice(0, False, 1).default(SimpleNamespace(device=SimpleNamespace(description=device))) == used

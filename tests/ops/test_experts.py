@@ -19,6 +19,7 @@ from vkinfer.ops.weights import WeightLoader
 EXPERT_PATHS = PATHS | {
     "few choices": replace(PATHS["few-matrices"], tile=SplitTile(2, 8, 2)),
     "routing fused": PATHS["matvec-float"],
+    "a few by token": replace(PATHS["matvec-float"], tokens=3),
 }
 
 
@@ -112,10 +113,11 @@ def test_scores_that_are_nan_still_choose_real_experts(gating):
         ("registers", "Q8_0", 96, 2),
         ("few choices", "Q8_0", 96, 2),
         ("routing fused", "F16", 38, 2),
+        ("a few by token", "F16", 38, 2),
     ],
 )
 def test_a_gated_mixture_with_biases(path, name, hidden, per_buffer):
-    fused = path == "routing fused"
+    fused = path in ("routing fused", "a few by token")
     path, rng, experts, used, width = EXPERT_PATHS[path], np.random.default_rng(0), 5, 3, 64
     x, scores = (rng.normal(size=(path.tokens, columns)).astype(np.float32) for columns in (width, experts))
     scores[:, 0] += 9  # more tokens than a tile holds
@@ -125,7 +127,7 @@ def test_a_gated_mixture_with_biases(path, name, hidden, per_buffer):
     inner, outer = (rng.normal(0, 0.3, (experts, *shape)).astype(np.float32) for shape in ((hidden, 2), (width,)))
     with open_rig(**path.rig) as rig:
         rig.force(path.tile)
-        if path.tokens == 1:
+        if path.tokens == 1 or fused:
             rig.workspace.capabilities = replace(rig.workspace.capabilities, cpu=not fused)
         each = rig.loader.experts([[gate, up]], experts).bytes_each
         rig.loader = WeightLoader(rig.loader.allocate, per_buffer * each)
@@ -133,8 +135,8 @@ def test_a_gated_mixture_with_biases(path, name, hidden, per_buffer):
         second = replace(rig.loader.experts([[down]], experts), biases=rig.loader.array(outer))
         assert first.per_buffer == per_buffer % experts
 
-        count = 32 if path.tokens > 1 else 1
-        step, y = rig.step(count, path.tokens), rig.rows(x, count)
+        count = 1 if path.tokens == 1 else 4 if fused else 32
+        step, y = rig.step(count, path.tokens, decodes=fused), rig.rows(x, count)
         routing = route(step, rig.rows(scores, count), experts, used)
         between = routing.hidden(step, hidden)
         gated = epilogues.gated(between, Activation.SILU, weights=routing.weights)
@@ -164,6 +166,6 @@ def test_a_few_sequences_get_tiles_of_a_few_tokens_without_nvidias_fragments():
         into_experts(step, "in", rig.rows(x, 8), rig.loader.experts([[tensor]], experts), routing, epilogues.store(y))
         rig.run(step.stages)
         ours = read(y)[: 7 * used].reshape(7, used, 38)
-        assert [(type(tile), tile.tokens) for tile in rig.workspace.tiles.values()] == [(TeamTile, 4)]
+        assert [(type(tile), tile.tokens) for tile in rig.workspace.tiles.values() if tile] == [(TeamTile, 4)]
     chosen, _ = choose(scores, used)
     assert error(ours, np.einsum("tw,turw->tur", x, weights.reshape(experts, 38, width)[chosen])) < FLOATS

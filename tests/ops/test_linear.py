@@ -202,7 +202,7 @@ def test_few_results_with_the_default_tiles(count, decodes, name, rows, columns)
         rig.workspace.capabilities = replace(rig.workspace.capabilities, cores=16)  # the same tiles on any device
         tensor = random_tensor(name, rows, columns)
         assert error(*multiply(rig, count - 1, [tensor], count=count, decodes=decodes)) < HALVES
-        assert [type(tile) for tile in rig.workspace.tiles.values()] == [SplitTile]
+        assert [type(tile) for tile in rig.workspace.tiles.values() if tile] == [SplitTile]
 
 
 @pytest.mark.parametrize("tile", [Int8Tile(2, 2, 2), Int8Tile(1, 1, 2, 2)], ids=str)
@@ -211,6 +211,25 @@ def test_other_int8_tiles(tile):
     with open_rig(needs="fragments") as rig:
         rig.force(tile)
         assert error(*multiply(rig, 37, [random_tensor("Q4_0", 301, 2336)], norm=True, count=64)) < BYTE_BLOCKS
+
+
+@pytest.mark.parametrize(
+    ("tokens", "tile", "options", "name"),
+    [
+        (3, MatvecTile(64, 8, 1, 2), {"needs": "int-dot"}, "Q4_K"),
+        (4, MatvecTile(128, 64, 2, 1), {"needs": "int-dot"}, "Q6_K"),
+        (2, MatvecTile(64, 4, 1, 2, fused=False), {"needs": "int-dot"}, "Q2_K"),
+        (4, MatvecTile(32, 8, 1, 1), {"disabled": ["int-dot", "subgroups"]}, "F16"),
+    ],
+    ids=str,
+)
+def test_a_few_tokens_in_a_matvec(tokens, tile, options, name):
+    with open_rig(**options) as rig:
+        rig.workspace.capabilities = replace(rig.workspace.capabilities, cpu=False, cores=4)
+        rig.force(tile)
+        tensors = [random_tensor(name, 76, 768), random_tensor("Q5_0", 19, 768)]
+        results = multiply(rig, tokens, tensors, norm=True, count=4, decodes=True)
+    assert error(*results) < (BYTES if rig.device.capabilities.int_dot else FLOATS)
 
 
 def test_a_row_too_long_for_shared_memory():

@@ -180,7 +180,7 @@ class Runner:
         logits = self._forward(step)
         if self.expert_cache:
             self.expert_cache.complete(step)
-        if self.counters and shape.rows == 1 and step.tile("counters", CounterChoice(self.plan.weights, shape.deep)):
+        if self.counters and (choice := CounterChoice.of(shape, self.plan.weights)) and step.tile("counters", choice):
             step.stages = self.counters.counted(step.stages)
         return step, logits
 

@@ -19,12 +19,14 @@ from vkinfer.gpu.memory import Arena, Buffer
 from vkinfer.gpu.pipelines import PUSH_CONSTANT_BYTES
 from vkinfer.gpu.program import run_once
 from vkinfer.ops.arithmetic import divide_up
+from vkinfer.ops.batch import StepShape
 from vkinfer.ops.copies import copy_stage
 from vkinfer.ops.workspace import Workspace
 
 POLLS = 1 << 15
 """How often a workgroup looks at its counter before it gives up. That takes something like 10 ms."""
 _SHORTEST_CHAIN = 5  # waves; Qwen4's chains of three and four were slower than barriers
+_MOST_ROWS = 8
 _THREADS = 128
 _SPACING = 128  # bytes from one counter to the next
 
@@ -38,10 +40,16 @@ class WaitRanOut(VkinferError):
 
 @dataclass(frozen=True)
 class CounterChoice:
-    """Whether a model's steps of one row have counters."""
+    """Whether a model's steps of a few rows have counters."""
 
     weight_bytes: int
     deep: bool
+    rows: int
+
+    @staticmethod
+    def of(shape: StepShape, weight_bytes: int) -> "CounterChoice | None":
+        """None if the step's stages may be so long that a wait would run out."""
+        return None if shape.prompts or shape.rows > _MOST_ROWS else CounterChoice(weight_bytes, shape.deep, shape.rows)
 
     def default(self, workspace: Workspace) -> bool:
         """Only NVIDIA's GPUs for data centres have memory so fast that barriers take much of a step."""

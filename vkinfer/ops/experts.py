@@ -1,7 +1,7 @@
 """The linear layers of the experts that a mixture has chosen for each token.
 
-One token's experts are multiplied as one matrix, in one dispatch, which on a GPU also chooses them. Many
-tokens' choices are sorted by expert first.
+One token's experts are multiplied as one matrix, in one dispatch, which on a GPU also chooses them. A few tokens may
+each go that way too. Many tokens' choices are sorted by expert first.
 """
 
 from dataclasses import dataclass, replace
@@ -46,11 +46,11 @@ def into_experts(
     epilogue = epilogue.after("ExpertBiased", experts.biases, routing.chosen, sizes=(experts.rows,))
     epilogue = epilogue.after("ExpertScaled", experts.scales, routing.chosen)
     input = Input(name, *rotated(step, x, norm, experts.rotation))
-    if routing.tokens > 1:
-        _by_expert(step, input, experts, routing, epilogue)
-    else:
+    if routing.by_token:
         kind = "Routed" if routing.pending else "Stacked"
-        _as_one_matrix(step, input, experts, routing, epilogue, f"{kind}<{experts.parameters}>")
+        _as_one_matrix(step, input, experts, routing, epilogue, f"{kind}<{experts.parameters}, {routing.used}>")
+    else:
+        _by_expert(step, input, experts, routing, epilogue)
 
 
 def out_of_experts(step: Step, name: str, hidden: Rows, experts: Experts, routing: Routing, epilogue: Epilogue) -> None:
@@ -61,10 +61,10 @@ def out_of_experts(step: Step, name: str, hidden: Rows, experts: Experts, routin
     hidden, _ = rotated(step, hidden, None, experts.rotation, routing.used)
     sizes = experts.rows, routing.used
     epilogue = epilogue.after("MixtureBiased", experts.biases, routing.chosen, routing.weights, sizes=sizes)
-    if routing.tokens == 1:
-        joined = Input(name, Rows(hidden.buffer, 1, routing.used * hidden.stride), None)
-        _as_one_matrix(step, joined, experts, routing, epilogue, f"Joined<{experts.parameters}, {experts.columns}>")
-        return
+    if routing.by_token:
+        joined = Input(name, Rows(hidden.buffer, routing.tokens, routing.used * hidden.stride), None)
+        slang_type = f"Joined<{experts.parameters}, {routing.used}, {experts.columns}>"
+        return _as_one_matrix(step, joined, experts, routing, epilogue, slang_type)
     results, threads = step.rows("expert results", routing.choices, experts.rows), step.threads(128)
     _by_expert(step, Input(name, hidden, None), experts, routing, epilogues.store(results))
     variant = kernel(
@@ -79,8 +79,8 @@ def _as_one_matrix(
     step: Step, input: Input, experts: Experts, routing: Routing, epilogue: Epilogue, slang_type: str
 ) -> None:
     rows = experts.rows * (1 if slang_type.startswith("Joined") else routing.used)
-    router, routing.pending = routing.pending or Router((), {}), None
-    arguments = (experts.address, routing.chosen, *router.arguments)
+    router, routing.pending = routing.pending or Router((routing.chosen,), {}), None
+    arguments = (experts.address, *router.arguments)
     selection = Selection(experts.format, rows, experts.bytes_each, slang_type, arguments, (*router.constants.items(),))
     _add(step, input, experts, routing, *matvec(step, input, [selection], epilogue))
 

@@ -11,13 +11,15 @@ from vkinfer.ops.formats import GROUP
 from vkinfer.ops.fragments import WARP
 from vkinfer.ops.matmul import Matmul
 from vkinfer.ops.matmul_tiles import Launch, MatmulTile, PortableTile
-from vkinfer.ops.matvec import SMALL_MATRIX
-from vkinfer.ops.staging import Input
+from vkinfer.ops.matvec import SMALL_MATRIX, Matvec, MatvecTile, Selection, launch_matvec, suits_matvec
+from vkinfer.ops.staging import INT8, Input, operand_for
 from vkinfer.ops.step import Step
 from vkinfer.ops.weights import Matrix
 from vkinfer.ops.workspace import Workspace
 
 _FEW_ROWS_A_CORE = 3  # with no more, even a long prompt leaves cores idle unless warps divide the columns
+_FUSED_TOKENS = 4  # with eight, a mat-vec's arithmetic takes longer than its weights do to arrive
+_MOST_FUSED_GROUPS = 176  # of four tokens, in a workgroup's 48 KiB
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,31 @@ class TeamTile:
 
 
 FewTile = SplitTile | TeamTile | MatmulTile
+
+
+@dataclass(frozen=True)
+class FusedRows:
+    """The tile with which `matvec` takes all four tokens of a step at once, or None if `FewRows` is to choose.
+
+    That kernel stages its own input, which saves a stage, and keeps the memory busier than the others do.
+    """
+
+    matvec: Matvec
+
+    def default(self, workspace: Workspace) -> MatvecTile | None:
+        """Every workgroup stages all the tokens, which pays only if they fit in shared memory and it has many rows."""
+        capabilities, shape = workspace.capabilities, self.matvec
+        fits = operand_for(shape.formats, capabilities) == INT8 and shape.groups <= _MOST_FUSED_GROUPS
+        pays = workspace.device.description.is_for_data_centres and shape.rows >= 64 * capabilities.cores
+        return self.tile(workspace) if fits and pays else None
+
+    def candidates(self, workspace: Workspace) -> list[MatvecTile | None]:
+        return [None, tile := self.tile(workspace), replace(tile, pairs=2, depth=1)]
+
+    def tile(self, workspace: Workspace) -> MatvecTile:
+        tile = self.matvec.default(workspace)
+        team = max(tile.team, _FUSED_TOKENS)  # each token's results need a thread
+        return replace(tile, team=team, depth=2 if self.matvec.groups > team else 1, workgroups_per_core=1)
 
 
 @dataclass(frozen=True)
@@ -161,5 +188,9 @@ def has_few_results(step: Step, rows: int, matrix: Matrix) -> bool:
 
 def few_rows(step: Step, input: Input, matrix: Matrix, epilogue: Epilogue) -> list[Dispatch]:
     problem = Matmul.of(step, input, matrix)
+    if problem.tokens == _FUSED_TOKENS and suits_matvec(step):
+        fused = step.tile(input.layer, FusedRows(Matvec(problem.formats, matrix.rows, input.groups)))
+        if fused:
+            return launch_matvec(step, input, [*map(Selection.dense, matrix.parts)], epilogue, fused, _FUSED_TOKENS)
     tile = step.tile(input.layer, FewRows(problem))
     return tile.launch(step, input, problem).in_order(step, matrix, divide_up(problem.tokens, tile.tokens), epilogue)

@@ -50,12 +50,12 @@ def _adapted(step: Step, input: Input, matrix: Matrix, adapter: LowRank, epilogu
         _multiply(step, input, matrix, biased, lora.take_down(step, input, adapter).selection)
 
 
-def _dense(part: Part) -> Selection:
-    return Selection(part.format, part.rows, part.buffer.size, "Dense", (part.buffer, part.first))
-
-
 def _multiply(
-    step: Step, input: Input, matrix: Matrix, epilogue: Epilogue, selection: Callable[[Part], Selection] = _dense
+    step: Step,
+    input: Input,
+    matrix: Matrix,
+    epilogue: Epilogue,
+    selection: Callable[[Part], Selection] = Selection.dense,
 ) -> None:
     name, x = input.layer, input.rows
     if x.count == 1:

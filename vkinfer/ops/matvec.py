@@ -1,4 +1,4 @@
-"""One token through a linear layer."""
+"""One token through a linear layer, or a few."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +9,9 @@ from vkinfer.gpu.kernel import Constant, kernel
 from vkinfer.ops.arithmetic import divide_up, power_of_two_from
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.formats import GROUP, Format
-from vkinfer.ops.staging import Input, operand_for
+from vkinfer.ops.staging import GROUP_INT8, INT8, Input, Operand, operand_for
 from vkinfer.ops.step import Step
+from vkinfer.ops.weights import Part
 from vkinfer.ops.workspace import Workspace
 
 SMALL_MATRIX = 1 << 18
@@ -34,6 +35,10 @@ class Selection:
     constants: tuple[tuple[str, Constant], ...] = ()
     fills_core: bool = False
     """Whether it takes so many registers that a GPU's core has no room for a second workgroup."""
+
+    @staticmethod
+    def dense(part: Part) -> "Selection":
+        return Selection(part.format, part.rows, part.buffer.size, "Dense", (part.buffer, part.first))
 
 
 @dataclass(frozen=True)
@@ -117,23 +122,60 @@ class Matvec:
         ]
 
 
+@dataclass(frozen=True)
+class MatvecByToken:
+    """A few tokens that each have a matrix of their own. The rows are those of all the matrices."""
+
+    together: Matvec
+    tokens: int
+
+    def default(self, workspace: Workspace) -> MatvecTile:
+        """A token has few workgroups, so long rows leave them few rounds. Twice as many share those out more evenly."""
+        tile, shape = self.together.default(workspace), self.together
+        is_long = shape.groups > 4 * tile.team and all(format.bits <= 6 for format in shape.formats)
+        return replace(tile, depth=1, workgroups_per_core=2) if is_long else tile
+
+    def candidates(self, workspace: Workspace) -> list[MatvecTile]:
+        return self.together.candidates(workspace)
+
+
+def suits_matvec(step: Step) -> bool:
+    """Whether a step of several rows may use `matvec`. It is for a few rows, on a GPU, where each stage costs time."""
+    return step.shape.rows <= 8 and not (step.shape.prompts or step.workspace.capabilities.cpu)
+
+
 def matvec(step: Step, input: Input, parts: Sequence[Selection], epilogue: Epilogue) -> list[Dispatch]:
-    capabilities, formats = step.workspace.capabilities, tuple(part.format for part in parts)
-    tile = step.tile(input.layer, Matvec(formats, sum(part.rows for part in parts), input.groups))
-    common = operand_for(formats, capabilities)
+    """Takes each token through the layer by itself."""
+    tokens, formats = input.rows.count, tuple(part.format for part in parts)
+    problem = Matvec(formats, tokens * sum(part.rows for part in parts), input.groups)
+    tile = step.tile(input.layer, problem if tokens == 1 else MatvecByToken(problem, tokens))
+    return launch_matvec(step, input, parts, epilogue, tile)
+
+
+def launch_matvec(
+    step: Step, input: Input, parts: Sequence[Selection], epilogue: Epilogue, tile: MatvecTile, tokens: int = 1
+) -> list[Dispatch]:
+    """A workgroup multiplies the weights that it loads by that many tokens."""
+    capabilities, tiles = step.workspace.capabilities, divide_up(input.rows.count, tokens)
+
+    def operand_of(*parts: Selection) -> Operand:
+        operand = operand_for([part.format for part in parts], capabilities)
+        return GROUP_INT8 if operand == INT8 and tokens > 1 else operand
+
+    common = operand_of(*parts)
     lanes = tile.subgroup_size or capabilities.subgroup_size
     reductions = 4 + 8 * (tile.team > lanes) + 4 * (lanes == 1)
     routing = 4608 * any(part.constants for part in parts)  # for the most experts that a model may have
     most_pieces = (capabilities.shared_memory - reductions * tile.threads - routing) // 16
-    fused = tile.fused and input.groups * common.pieces <= most_pieces
+    fused = tile.fused and tokens * input.groups * common.pieces <= most_pieces
     staged = input.arguments if fused else input.stage_operands(step, common)
 
     dispatches, total = [], sum(part.bytes for part in parts)
     for part in parts:  # they run side by side, each on its share of the cores
-        operand = operand_for([part.format], capabilities) if fused else common
+        operand = operand_of(part) if fused else common
         per_core = 1 if part.fills_core and not capabilities.cpu else tile.workgroups_per_core
         share = round(capabilities.cores * per_core * part.bytes / total)
-        workgroups = min(max(share, 1), divide_up(part.rows, 2 * tile.pairs))
+        workgroups = tiles * min(max(share // tiles, 1), divide_up(part.rows, 2 * tile.pairs))
         variant = kernel(
             "matvec",
             tile.subgroup_size,
@@ -141,7 +183,7 @@ def matvec(step: Step, input: Input, parts: Sequence[Selection], epilogue: Epilo
             **dict(part.constants),
             Weights=part.format.name,
             Selection=part.slang_type,
-            Operand=operand.slang_type,
+            Operand=operand.for_weights(part.format),
             Epilogue=epilogue.slang_type,
             ROWS=part.rows,
             THREADS=tile.threads,
@@ -149,9 +191,11 @@ def matvec(step: Step, input: Input, parts: Sequence[Selection], epilogue: Epilo
             TEAM=tile.team,
             PAIRS=tile.pairs,
             DEPTH=tile.depth,
+            TOKENS=tokens,
+            TILES=tiles,
             RESERVED_PIECES=min(_RESERVED_PIECES, most_pieces) if per_core == 1 and tile.threads >= 256 else 1,
             SHARED_PIECES=input.groups * operand.pieces if fused else 0,
         )
-        arguments = (*input.arguments, *staged, *part.arguments, *epilogue.arguments)
+        arguments = (step.batch, *input.arguments, *staged, *part.arguments, *epilogue.arguments)
         dispatches.append(Dispatch(variant, (workgroups,), arguments))
     return dispatches

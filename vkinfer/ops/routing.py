@@ -6,7 +6,9 @@ from vkinfer.gpu.commands import Argument, Dispatch, Out
 from vkinfer.gpu.kernel import Constant, kernel
 from vkinfer.gpu.memory import Buffer
 from vkinfer.ops.arithmetic import power_of_two_from
+from vkinfer.ops.matvec import suits_matvec
 from vkinfer.ops.step import Rows, Step
+from vkinfer.ops.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Routing:
     used: int
     chosen: Buffer
     weights: Buffer
+    by_token: bool
+    """Whether each token's experts are multiplied as one matrix. Otherwise the choices are sorted by expert."""
     pending: Router | None = None
     """The routing itself, while it is left to the first layer that needs it."""
     _groupings: dict[int, _Grouping] = field(default_factory=dict)
@@ -91,10 +95,10 @@ class Routing:
     def hidden(self, step: Step, columns: int) -> Rows:
         """The experts' hidden activations, a row for each choice.
 
-        One token's are also read as a single row, so their padding must be zeros.
+        Where a token's are also read as a single row, their padding must be zeros.
         """
         rows = step.rows("hidden of each choice", self.choices, columns)
-        if self.tokens > 1:
+        if not self.by_token:
             return rows
         return replace(rows, buffer=step.workspace.zeroed(f"rows of {columns}", rows.buffer.size))
 
@@ -110,22 +114,41 @@ class Routing:
         return self._groupings[tile]
 
 
+@dataclass(frozen=True)
+class ByToken:
+    """Whether each of a few tokens goes through its experts as a lone token does.
+
+    That takes two stages in place of seven, but reads an expert again for each token that has chosen it.
+    """
+
+    experts: int
+    used: int
+    tokens: int
+
+    def default(self, workspace: Workspace) -> bool:
+        return workspace.device.description.is_for_data_centres and 2 * self.tokens * self.used <= self.experts
+
+    def candidates(self, workspace: Workspace) -> list[bool]:
+        return [False, True]
+
+
 def route(step: Step, scores: Rows, experts: int, used: int, gating: Gating = SOFTMAX) -> Routing:
     """Chooses each token's experts from the first columns of the router's scores."""
-    size = 4 * scores.count * used
-    # A kernel whose wait for a counter ran out reads a lone token's old choices, which must be experts too.
-    chosen = step.scratch("chosen", size) if scores.count > 1 else step.workspace.zeroed(f"among {experts}", size)
+    tokens, size = scores.count, 4 * scores.count * used
+    few = suits_matvec(step) and not step.expert_cache
+    by_token = tokens == 1 or (few and step.tile("experts", ByToken(experts, used, tokens)))
+    # A kernel whose wait for a counter ran out reads old choices, which must be experts too.
+    chosen = step.workspace.zeroed(f"among {experts}", size) if by_token else step.scratch("chosen", size)
     weights = step.scratch("choice weights", size)
     router = Router(
         (scores.buffer, gating.adjustments or scores.buffer, Out(chosen), Out(weights)),
-        {"ROUTED_AMONG": experts, "ROUTED_TO": used, **gating.constants},
+        {"ROUTED_AMONG": experts, "ROUTED_TO": used, "ROUTED_STRIDE": scores.stride * (tokens > 1), **gating.constants},
     )
-    if scores.count == 1 and not step.workspace.capabilities.cpu:
-        return Routing(1, experts, used, chosen, weights, router)
-    threads = _threads(step, 4 * experts if scores.count <= 128 else experts)
-    variant = kernel("route", THREADS=threads, STRIDE=scores.stride, **router.constants)
-    step.add("route", Dispatch(variant, (scores.count,), (step.batch, *router.arguments)))
-    return Routing(scores.count, experts, used, chosen, weights)
+    if by_token and not step.workspace.capabilities.cpu:
+        return Routing(tokens, experts, used, chosen, weights, by_token, router)
+    variant = kernel("route", THREADS=_threads(step, 4 * experts if tokens <= 128 else experts), **router.constants)
+    step.add("route", Dispatch(variant, (tokens,), (step.batch, *router.arguments)))
+    return Routing(tokens, experts, used, chosen, weights, by_token)
 
 
 def _threads(step: Step, items: int) -> int:

@@ -13,11 +13,13 @@ from vkinfer.ops.epilogues import Activation
 from vkinfer.ops.expert_cache import ExpertCache
 from vkinfer.ops.expert_slots import slot_bytes
 from vkinfer.ops.experts import into_experts, out_of_experts
-from vkinfer.ops.formats import FORMATS
+from vkinfer.ops.few_rows import FusedRows
+from vkinfer.ops.formats import FORMATS, GROUP
 from vkinfer.ops.linear import linear
 from vkinfer.ops.matmul import Family, FamilyChoice
+from vkinfer.ops.matvec import Matvec
 from vkinfer.ops.norm import Norm
-from vkinfer.ops.routing import route
+from vkinfer.ops.routing import ByToken, route
 from vkinfer.ops.weights import LowRank, Matrix
 
 _INT8_STEPS = 127
@@ -40,6 +42,13 @@ def _on_int8_matrices(harness: Harness) -> Expectation | None:
     rows, columns = 154, 512  # of no other case, since they share their tiles
     harness.workspace.tiles[FamilyChoice(rows, columns, (FORMATS["Q4_K"],))] = Family.INT8
     return _linear("Q4_K", rows, columns, 512, harness)
+
+
+def _fused(harness: Harness) -> Expectation:
+    (rows, columns), workspace = _LARGE, harness.workspace
+    problem = FusedRows(Matvec((FORMATS["Q4_K"],), rows, columns // GROUP))
+    workspace.tiles[problem] = problem.tile(workspace)
+    return _linear("Q4_K", rows, columns, 4, harness, decodes=True)
 
 
 def _subnormal_scales(count: int, harness: Harness) -> Expectation:
@@ -70,15 +79,16 @@ def _adapted(harness: Harness) -> Expectation:
     return Expectation(step.stages, reader(y, 1), rms_norm(residual + x @ first_merged.T) * gains @ second_merged.T)
 
 
-def _experts(format: str, count: int, harness: Harness, slots: int = 0) -> Expectation:
+def _experts(format: str, count: int, harness: Harness, slots: int = 0, by_token: bool = False) -> Expectation:
     """Routing, a gated layer into the chosen experts, and the layer out of them, maybe through a cache of `slots`."""
     rng, used = np.random.default_rng(0), tokens_for(count)
     experts, choices, width, hidden = 6, 2, 128, 96
+    harness.workspace.tiles[ByToken(experts, choices, count)] = by_token
     x, scores = whole_steps(rng, _INT8_STEPS, (used, width)) / 8, rng.normal(size=(used, experts))
     (gate, gates), (up, ups) = (random_weights(format, experts * hidden, width, seed) for seed in (1, 2))
     down, downs = random_weights(format, experts * width, hidden, 3)
 
-    step, y = harness.step(count, used), harness.blank(count, width)
+    step, y = harness.step(count, used, by_token), harness.blank(count, width)
     routing = route(step, harness.rows(scores, count), experts, choices)
     matrices, cache = [harness.loader.experts([run], experts) for run in ([gate, up], [down])], None
     if slots:
@@ -112,9 +122,11 @@ CASES = (
     Case("matmul", "Q4_K, int8 matrices", _on_int8_matrices),
     Case("matmul", "Q8_0, 512 tokens", partial(_linear, "Q8_0", *_SMALL, 512)),
     Case("matmul", "Q8_0, long rows, 512 tokens", partial(_linear, "Q8_0", *_LARGE, 512)),
+    Case("few rows", "Q4_K, 4 sequences", _fused),
     Case("few rows", "Q4_K, 8 sequences", partial(_linear, "Q4_K", *_LARGE, 8, decodes=True)),
     Case("few rows", "Q6_K, 32 sequences", partial(_linear, "Q6_K", *_SMALL, 32, decodes=True)),
     Case("experts", "MXFP4, decode", partial(_experts, "MXFP4", 1)),
+    Case("experts", "MXFP4, 4 sequences", partial(_experts, "MXFP4", 4, by_token=True)),
     Case("experts", "MXFP4, prefill", partial(_experts, "MXFP4", 32)),
     Case("expert cache", "MXFP4, decode", partial(_experts, "MXFP4", 1, slots=3)),
     Case("expert cache", "MXFP4, prefill", partial(_experts, "MXFP4", 32, slots=3)),
