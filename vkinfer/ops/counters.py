@@ -26,7 +26,7 @@ from vkinfer.ops.workspace import Workspace
 POLLS = 1 << 15
 """How often a workgroup looks at its counter before it gives up. That takes something like 10 ms."""
 _SHORTEST_CHAIN = 5  # waves; Qwen4's chains of three and four were slower than barriers
-_MOST_ROWS = 8
+_MOST_ROWS = 8  # a dense model's step of 16 was slower with counters
 _THREADS = 128
 _SPACING = 128  # bytes from one counter to the next
 
@@ -48,7 +48,7 @@ class CounterChoice:
 
     @staticmethod
     def of(shape: StepShape, weight_bytes: int) -> "CounterChoice | None":
-        """None if the step's stages may be so long that a wait would run out."""
+        """None if the step is too large to gain from them. A prompt's stages could even outlast a wait."""
         return None if shape.prompts or shape.rows > _MOST_ROWS else CounterChoice(weight_bytes, shape.deep, shape.rows)
 
     def default(self, workspace: Workspace) -> bool:
