@@ -32,7 +32,7 @@ class Gpu:
     """The name of Mesa's stand-in. Without one, `settings` are the macros of `absent_intel.c`."""
     settings: dict[str, str] = field(default_factory=dict)
     attention_spills: int = 0
-    """Those of llama.cpp's attention with the same compiler, which ours may match."""
+    """Those of llama.cpp's attention over a prompt with the same compiler, which ours may match."""
 
 
 def radeon(chip: str) -> Gpu:
@@ -90,6 +90,10 @@ def stand_in(gpu: Gpu, root: Path, scratch: Path) -> Path:
     return library
 
 
+def is_prompt_attention(kernel: dict[str, str]) -> bool:
+    return kernel["stage"] == "attention" and kernel["step"].startswith("prompt")
+
+
 def spilling(gpu: Gpu, model: Path, root: Path, scratch: Path) -> tuple[int, list[str]]:
     """How many kernels there are, and a line for each that spills. This Mesa needs its own C library to run Python."""
     libraries, manifest = root / LIBRARIES, root / f"usr/share/vulkan/icd.d/{gpu.driver}_icd.json"
@@ -101,7 +105,7 @@ def spilling(gpu: Gpu, model: Path, root: Path, scratch: Path) -> tuple[int, lis
     return len(kernels), [
         f"  {kernel['step']}, {kernel['stage']}: {kernel['kernel']} spills {kernel['spills']}"
         for kernel in kernels
-        if kernel["spills"] is None or kernel["spills"] > gpu.attention_spills * (kernel["stage"] == "attention")
+        if kernel["spills"] is None or kernel["spills"] > gpu.attention_spills * is_prompt_attention(kernel)
     ]
 
 

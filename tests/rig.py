@@ -39,10 +39,10 @@ class Rig(Harness):
     def put(self, values, dtype=None):
         return super().put(values, dtype or values.dtype)
 
-    def force(self, tile):
-        """Make every op use this tile; None leaves the defaults."""
+    def force(self, tile, kind=object):
+        """Make every problem of that kind use this tile; None leaves the defaults."""
         if tile is not None:
-            self.workspace.tile = lambda problem: tile
+            self.workspace.tile = lambda problem: tile if isinstance(problem, kind) else problem.default(self.workspace)
 
     def run(self, stages):
         self.loader.upload(self.device)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.engine.models import CONTEXT, LLAMA, LOGITS, TOKENS, TOLERANCE, load
+from tests.engine.models import CONTEXT, LLAMA, LOGITS, TOKENS, TOLERANCE, fixture, load
 from tests.engine.test_tune import own_tiles as own_tiles
 from tests.rig import best_device, error
 from vkinfer.engine.settings import LoadSettings
@@ -16,6 +16,7 @@ from vkinfer.gpu.statistics import Statistics
 from vkinfer.loading import load_model
 from vkinfer.measure.trial import Trial
 from vkinfer.measure.tune import tune
+from vkinfer.ops.delta_net import DeltaPrompts, Reading
 from vkinfer.ops.few_rows import FewRows, TeamTile
 from vkinfer.ops.formats import FORMATS
 from vkinfer.ops.matmul import Family, FamilyChoice, Matmul
@@ -101,3 +102,22 @@ def test_a_tile_that_spills_gives_way_to_the_next(monkeypatch):
     with load() as model:
         assert error(model.logits(TOKENS[:4], chunk=1), LOGITS[:4]) <= TOLERANCE
         assert {tile.depth for tile in tiles(model, Matvec, 1, decodes=True)} == {1}
+
+
+@pytest.mark.slow
+def test_attention_and_the_delta_net_give_way_too(monkeypatch):
+    def statistics(pipelines, kernel):
+        constants = dict(kernel.constants)
+        is_large = (constants.get("BY_ROW") and constants["QUERIES"] > 1) or constants.get("CHUNK", 0) > 4
+        return Statistics(None, {"Spills": 9 * is_large})
+
+    monkeypatch.setattr(Pipelines, "_statistics", statistics)
+    monkeypatch.setattr(Workspace, "hears_of_spills", True)
+    monkeypatch.setattr(DeltaPrompts, "default", lambda *_: Reading.TOKENS)
+    path, tokens, expected = fixture("qwen35")
+    with load(path) as model:
+        for chunk in (1, 21):
+            assert error(model.logits(tokens[:21], chunk=chunk), expected[:21]) <= TOLERANCE
+        built = model.device.pipelines._built
+        assert {"attention_scalar", "delta_net"} <= {kernel.path.stem for kernel in built}
+        assert not any(statistics(None, kernel).spills for kernel in built)

@@ -8,7 +8,7 @@ import pytest
 from tests.ops.test_linear import silu
 from tests.rig import error, open_rig, read
 from vkinfer.ops.batch import StepShape
-from vkinfer.ops.delta_net import DeltaShape, Reading, delta_net
+from vkinfer.ops.delta_net import DeltaPrompts, DeltaShape, Reading, delta_net
 from vkinfer.ops.formats import KV_FORMATS
 from vkinfer.ops.kv_cache import CacheLayout
 from vkinfer.ops.norm import Norm
@@ -78,7 +78,7 @@ PROMPT, HALVES = StepShape(32, prompts=1), 1.5e-3
 )
 def test_batches_and_single_tokens_continue_each_other(shape, options, tolerance):
     with open_rig(**options) as rig:
-        rig.force(Reading.CHUNKS if rig.workspace.fragments else Reading.TOKENS)
+        rig.force(Reading.CHUNKS if rig.workspace.fragments else Reading.TOKENS, DeltaPrompts)
         layer = Layer(rig, shape)
         for step_shape, decodes, spans in [
             (PROMPT, 0, [(0, 0, 2)]),
@@ -96,10 +96,10 @@ def test_batches_and_single_tokens_continue_each_other(shape, options, tolerance
 
 def test_chunks_give_the_same_bits_wherever_steps_end_and_can_be_continued_by_tokens():
     with open_rig(needs="fragments") as rig:
-        rig.force(Reading.CHUNKS)
+        rig.force(Reading.CHUNKS, DeltaPrompts)
         layer = Layer(rig, DeltaShape(2, 4, 32, 64, 4))
         whole = layer.run(StepShape(128, prompts=1), 0, [(0, 0, 60)], HALVES)
         cut = [layer.run(PROMPT, 0, [(0, *span)], HALVES) for span in pairwise((0, 1, 3, 15, 17, 32, 33, 60))]
         assert np.array_equal(np.vstack(cut), whole)
-        rig.force(Reading.TOKENS)
+        rig.force(Reading.TOKENS, DeltaPrompts)
         layer.run(PROMPT, 0, [(0, 60, 70)], HALVES)

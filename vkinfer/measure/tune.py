@@ -100,7 +100,8 @@ def _time_tiles(model: Model, trial: Trial, problem: Problem[Any]) -> tuple[dict
             _use(workspace, trial, problem, tile)
             steps[tile] = trial.build()
         if isinstance(problem, HasFallbacks):  # a winner that spills would be replaced when the model is next loaded
-            spilling = workspace.spilling({tile: steps[tile].kernels[problem] for tile in tiles[1:]}, runner.progress)
+            theirs = {tile: steps[tile].kernels.get(problem, ()) for tile in tiles[1:]}
+            spilling = workspace.spilling(theirs, runner.progress)
             tiles = [tile for tile in tiles if tile not in spilling]
         kernels = (kernel for tile in tiles for stage in steps[tile].stages for kernel in stage.kernels)
         runner.device.pipelines.build(kernels, runner.progress)

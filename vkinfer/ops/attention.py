@@ -56,15 +56,14 @@ def attend(
     output = step.rows("attention", projections.count, heads.count * heads.size)
     layer = Layer(step, projections, preparation, cache, output, scale, sinks, causal, softcap, selected)
     prompts = step.tile("attention", Attention(heads, cache.format, shape.rows, False)) if shape.prompts else None
-    single_rows = None
-    if shape.split_rows:
-        single_rows = step.tile("attention", Attention(heads, cache.format, 1, layer.deep, shape.split_rows))
+    by_row = Attention(heads, cache.format, 1, layer.deep, shape.split_rows)
+    single_rows = step.tile("attention", by_row) if shape.split_rows else None
     assert isinstance(single_rows, ScalarTile | None)
     if prompts or shape.verifies:
         halves = isinstance(prompts, FragmentTile | CoopmatAttentionTile)
         prepare = layer.prepare(halves, isinstance(prompts, CoopmatAttentionTile))
         step.add("attention prepare", prepare, bytes=2 * projections.buffer.size)
-    layer.attend(prompts, single_rows, prepared=shape.verifies)
+    step.note_kernels(by_row, layer.attend(prompts, single_rows, prepared=shape.verifies))
     return output
 
 
@@ -118,10 +117,11 @@ class Layer:
         workgroups = sum(divide_up(count * lanes, threads) for count in (self._heads.count, self._heads.kv_count))
         return self._dispatch(variant, (workgroups, self._step.shape.rows), splits="pictures")
 
-    def attend(self, prompts: AttentionTile | None, single_rows: RowTile | None, prepared: bool) -> None:
+    def attend(self, prompts: AttentionTile | None, single_rows: RowTile | None, prepared: bool) -> list[Kernel]:
         """Adds attention itself to the step, with a tile for each kind of row that the step has.
 
-        Unless single rows have been `prepared`, their kernel makes its own queries, and writes the cache.
+        Returns the kernel of the single rows, if any. Unless they have been `prepared`, it makes its own queries, and
+        writes the cache.
         """
         stages, merge = [self._prompts(prompts)] if prompts else [], None
         if single_rows:
@@ -130,6 +130,7 @@ class Layer:
         self._step.stages.append(replace(stages[0], commands=[each for stage in stages for each in stage.commands]))
         if merge:
             self._step.add("attention merge", merge)
+        return stages[-1].kernels if single_rows else []
 
     def _prompts(self, tile: AttentionTile) -> Stage:
         step, shape = self._step, self._step.shape

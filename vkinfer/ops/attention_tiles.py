@@ -253,6 +253,15 @@ class Attention:
         variants = [scalar.varied(halves=halves, strided=True, subgroup_size=size) for halves, size in choices]
         return [*on_matrices[:4], *others, *self._fitting([*tiles, *variants], workspace)]
 
+    def fallbacks(self, workspace: Workspace) -> list[AttentionTile]:
+        """The tiles to try in turn while registers spill. A prompt has none, since its bits mustn't vary."""
+        tile = self.default(workspace)
+        if self.tokens > 1 or not isinstance(tile, ScalarTile):
+            return [tile]
+        fewer = [replace(tile, queries=queries) for queries in (4, 2, 1) if queries <= tile.queries]
+        leanest = fewer[-1].varied(halves=False, strided=True, rolled=True, ahead=False)
+        return [*self._fitting([*fewer, leanest], workspace)]
+
     def can_weigh_halves(self, capabilities: Capabilities) -> bool:
         """Whether the f16 variant may be used. The values of any cache but f16 may be too large for halves."""
         return capabilities.fp16 and capabilities.subnormal_halves and self.format.narrow_float == "Half"

@@ -97,6 +97,23 @@ class DeltaPrompts:
         return [Reading.CHUNKS] * (self.shape.can_be_chunked and workspace.fragments is not None) + [Reading.TOKENS]
 
 
+@dataclass(frozen=True)
+class DeltaChunk:
+    """How many of a prompt's tokens pass through `delta_net.slang` together. Each takes registers and shared memory."""
+
+    shape: DeltaShape
+
+    def default(self, workspace: Workspace) -> int:
+        room = (workspace.capabilities.shared_memory - 16 * _THREADS) // (4 * self.shape.strip_channels + 32)
+        return next(size for size in (16, 8, 4, 2, 1) if size <= room)
+
+    def candidates(self, workspace: Workspace) -> list[int]:
+        most = self.default(workspace)
+        return [most, *(size for size in (8, 4) if size < most)]
+
+    fallbacks = candidates
+
+
 def delta_net(
     step: Step, projections: Rows, shape: DeltaShape, offset: int, taps: Buffer, decays: Buffer, norm: Norm
 ) -> Rows:
@@ -122,8 +139,8 @@ def delta_net(
         scan = kernel("delta_scan", THREADS=_STRIP // 16 * WARP, **shape.constants, **(step.workspace.fragments or {}))
         dispatches.append(Dispatch(scan, (*strips, step.shape.prompts), (Out(output.buffer), prepared, *layer)))
     elif step.shape.prompts:
-        room = (step.workspace.capabilities.shared_memory - 16 * _THREADS) // (4 * shape.strip_channels + 32)
-        dispatches.append(by_tokens(step.shape.prompts, next(size for size in (16, 8, 4, 2, 1) if size <= room)))
+        dispatches.append(by_tokens(step.shape.prompts, step.tile("delta net", chunk := DeltaChunk(shape))))
+        step.note_kernels(chunk, [dispatches[0].kernel])
     if step.shape.split_rows:
         dispatches.append(by_tokens(step.shape.split_rows, prompts=step.shape.verifies))
     step.add(

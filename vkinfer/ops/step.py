@@ -90,8 +90,13 @@ class Step:
     def add(self, name: str, *dispatches: Dispatch, bytes: int = 0, flops: int = 0) -> None:
         self.stages.append(Stage(name, dispatches, bytes, flops))
         if flops and self._latest:
-            self.kernels.setdefault(self._latest, set()).update(self.stages[-1].kernels)
-            self._latest = None
+            self.note_kernels(self._latest, self.stages[-1].kernels)
+
+    def note_kernels(self, problem: Problem[Any], kernels: list[Kernel]) -> None:
+        """Notes the kernels that a problem's tile gave, so that the driver can be asked whether they spill."""
+        if kernels:
+            self.kernels.setdefault(problem, set()).update(kernels)
+        self._latest = None
 
     def threads(self, on_gpu: int, subgroup_size: int = 0) -> int:
         """A workgroup size for simple kernels. A CPU runs a workgroup on one core, and barriers cost it much."""
