@@ -45,9 +45,9 @@ def tune(model: Model, steps: tuple[tuple[int, int], ...] = STEPS, decodes: bool
         if depth + (1 if decodes else count) >= model.ctx or count > runner.plan.limits.rows:
             continue
         trial = Trial(model, count, depth, decodes or count == 1)
-        for problem, layer in _problems(runner.workspace, trial).items():
-            if problem in settled:
-                continue
+        # The step is looked at anew each time, since a winner may be another kernel, which has other problems.
+        while unsettled := [each for each in _problems(runner.workspace, trial).items() if each[0] not in settled]:
+            problem, layer = unsettled[0]
             seconds, wrong = _time_tiles(model, trial, problem)
             before = next(iter(seconds))
             winner = min(seconds, key=lambda tile: seconds[tile] * (1 - _LEAST_GAIN if tile == before else 1))
