@@ -133,7 +133,7 @@ class Runner:
                 self.network.pictures = resources.enter_context(closing(pictures)).mode
             self.lookups = NgramLookups(self.network.ngrams, survey.file) if self.network.ngrams else None
             self.workspace = Workspace(device, lasting, arena(plan.scratch))
-            self.counters = None
+            self.counters, self._is_mixture = None, bool(loader.mixtures)
             if device.capabilities.counters and not (plan.hosted[Use.MATRIX] or plan.hosted[Use.EXPERTS]):
                 self.counters = Counters(device, lasting, host)  # a stage that crosses the bus would outlast a wait
             self.expert_cache = None
@@ -180,7 +180,8 @@ class Runner:
         logits = self._forward(step)
         if self.expert_cache:
             self.expert_cache.complete(step)
-        if self.counters and (choice := CounterChoice.of(shape, self.plan.weights)) and step.tile("counters", choice):
+        choice = CounterChoice.of(shape, self.plan.weights, self._is_mixture)
+        if self.counters and choice and step.tile("counters", choice):
             step.stages = self.counters.counted(step.stages)
         return step, logits
 

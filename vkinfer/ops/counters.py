@@ -26,7 +26,7 @@ from vkinfer.ops.workspace import Workspace
 POLLS = 1 << 15
 """How often a workgroup looks at its counter before it gives up. That takes something like 10 ms."""
 _SHORTEST_CHAIN = 5  # waves; Qwen4's chains of three and four were slower than barriers
-_MOST_ROWS = 8  # a dense model's step of 16 was slower with counters
+_MOST_ROWS, _MOST_MIXTURE_ROWS = 8, 32  # a mixture has more short stages; a dense step of 16 was slower with counters
 _THREADS = 128
 _SPACING = 128  # bytes from one counter to the next
 
@@ -47,9 +47,10 @@ class CounterChoice:
     rows: int
 
     @staticmethod
-    def of(shape: StepShape, weight_bytes: int) -> "CounterChoice | None":
+    def of(shape: StepShape, weight_bytes: int, is_mixture: bool) -> "CounterChoice | None":
         """None if the step is too large to gain from them. A prompt's stages could even outlast a wait."""
-        return None if shape.prompts or shape.rows > _MOST_ROWS else CounterChoice(weight_bytes, shape.deep, shape.rows)
+        most = _MOST_MIXTURE_ROWS if is_mixture else _MOST_ROWS
+        return None if shape.prompts or shape.rows > most else CounterChoice(weight_bytes, shape.deep, shape.rows)
 
     def default(self, workspace: Workspace) -> bool:
         """Only NVIDIA's GPUs for data centres have memory so fast that barriers take much of a step."""

@@ -141,7 +141,7 @@ class MatvecByToken:
 
 def suits_matvec(step: Step) -> bool:
     """Whether a step of several rows may use `matvec`. It is for a few rows, on a GPU, where each stage costs time."""
-    return step.shape.rows <= 8 and not (step.shape.prompts or step.workspace.capabilities.cpu)
+    return step.shape.rows <= 16 and not (step.shape.prompts or step.workspace.capabilities.cpu)
 
 
 def matvec(step: Step, input: Input, parts: Sequence[Selection], epilogue: Epilogue) -> list[Dispatch]:

@@ -126,7 +126,7 @@ class ByToken:
     tokens: int
 
     def default(self, workspace: Workspace) -> bool:
-        return workspace.device.description.is_for_data_centres and 2 * self.tokens * self.used <= self.experts
+        return workspace.device.description.is_for_data_centres and self.tokens * self.used <= self.experts
 
     def candidates(self, workspace: Workspace) -> list[bool]:
         return [False, True]
