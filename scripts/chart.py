@@ -7,7 +7,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 ENGINES = {"vkinfer": "#d9480f", "llama.cpp": "#868e96"}
-DEVICE = "H200"
+DEVICE = "H100"
 SHOWN = {
     ("llama3-8b:q4_k_m", "tg128"): "Llama 3 8B Q4_K_M",
     ("llama3-8b:q4_k_m", "pp512"): "Llama 3 8B Q4_K_M",
