@@ -21,6 +21,7 @@ from vkinfer.gpu.description import Kind
 from vkinfer.gpu.device import find_device
 from vkinfer.gpu.findings import Findings, recall, remember
 from vkinfer.gpu.physical import physical_devices
+from vkinfer.gpu.program import Program
 from vkinfer.gpu.quirks import QUIRKS
 from vkinfer.loading import load_model
 from vkinfer.measure.check import diagnosis, full, measure
@@ -245,6 +246,17 @@ def test_the_first_load_mends_a_shuffle_and_later_ones_measure_nothing(vkinfer, 
     measurements.clear()
     second = vkinfer("run", hello, "-p", "Hi", "--temp", 0)
     assert second.out == first.out and "subgroups" not in second.err and measurements == []
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_driver_that_ignores_where_a_slice_begins_gets_whole_stages(findings, monkeypatch, axis):
+    def record(program, commands, command, record=Program._record_command):
+        first = tuple(start * (at != axis) for at, start in enumerate(getattr(command, "first", ())))
+        record(program, commands, replace(command, first=first) if first else command)
+
+    monkeypatch.setattr(Program, "_record_command", record)
+    with pytest.warns(VkinferWarning, match="VKINFER_DISABLE=slices would"):
+        assert not probed_capabilities(None).slices
 
 
 def test_a_driver_that_flushes_subnormal_scales_is_mended_on_first_use(inject):

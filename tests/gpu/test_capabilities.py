@@ -102,6 +102,7 @@ def test_a_switch_takes_away_its_capability_and_what_needs_it(switch, monkeypatc
         "bf16": {"bf16": False},
         "int8-coopmat": {"int8_coopmat": False},
         "counters": {"counters": False},
+        "slices": {"slices": False},
     }
     monkeypatch.setenv("VKINFER_DISABLE", switch)
     assert configured_capabilities(d.ADA) == replace(capabilities(d.ADA), **effects[switch]) != capabilities(d.ADA)

@@ -10,7 +10,7 @@ from vkinfer.gpu.findings import recall
 from vkinfer.gpu.quirks import QUIRKS
 from vkinfer.gpu.speed import assumed_speed, recall_speed
 
-SWITCHES = ("coopmat", "subgroups", "int-dot", "fp16", "bf16", "int8-coopmat", "counters")
+SWITCHES = ("coopmat", "subgroups", "int-dot", "fp16", "bf16", "int8-coopmat", "counters", "slices")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Capabilities:
     counters: bool = False
     """Whether kernels may wait for each other by counters. That relies on workgroups starting in the order in which
     they were dispatched, which has been seen only under NVIDIA's driver."""
+    slices: bool = True
+    """Whether a long stage may be cut, which takes dispatches that begin at another workgroup than the first."""
     flops: float = field(default=0, repr=False, compare=False)
     """The device's speed of arithmetic, from `Speed`. No kernel depends on it."""
 
@@ -93,6 +95,7 @@ def capabilities(device: Description, disabled: Collection[str] = (), forced: Co
         coopmat=coopmat,
         int8_coopmat=bool(coopmat) and MatrixShape(16, 16, 32) in device.int8_shapes and "int8_coopmat" not in off,
         counters=device.memory_model and device.driver == Driver.NVIDIA and "counters" not in off,
+        slices="slices" not in off,
         matrix_attention=coopmat is not None and "matrix_attention" not in off,
         overlapping_submissions="overlapping_submissions" not in off,
         cpu=device.kind == Kind.CPU,

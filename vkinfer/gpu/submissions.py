@@ -30,7 +30,7 @@ def submissions(stages: Sequence[Stage], device: Description, capabilities: Capa
     filled = 0.0
     for number, stage in enumerate(stages):
         share = _share(stage, device, capabilities)
-        pieces = _cut(stage, math.ceil(share / _LONE_STAGE), capabilities.cores)
+        pieces = _cut(stage, math.ceil(share / _LONE_STAGE) if capabilities.slices else 1, capabilities.cores)
         for count, piece in enumerate(pieces, 1):
             filled += share / len(pieces)
             if filled > 1 and divided[-1]:

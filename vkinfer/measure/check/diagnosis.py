@@ -15,6 +15,7 @@ from vkinfer.progress import Progress
 
 REMEDIES = (
     "counters",
+    "slices",
     "amd-windows-f16-shuffle",
     "bf16",
     "turing-coopmat-attention",

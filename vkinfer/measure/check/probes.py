@@ -95,6 +95,19 @@ def _counters(harness: Harness) -> Expectation | None:
     )
 
 
+def _slices(harness: Harness) -> Expectation:
+    """A kernel runs whole, and then with so much work that its grid is cut along every axis, if the device may."""
+    grid = (2 * harness.capabilities.cores, 2, 2)
+    runs = harness.put(np.zeros(grid[::-1]), np.uint32)
+    probe = Dispatch(kernel("probe_slices", THREADS=32), grid, (Out(runs), *grid[:2]))
+    return Expectation(
+        [Stage("probe", [probe], flops=int(100 * harness.capabilities.submission_flops))],
+        lambda: runs.view(np.uint32).reshape(-1, grid[0]),
+        np.full((4, grid[0]), 2.0),
+        earlier=[Stage("probe", [probe])],
+    )
+
+
 PROBES = (
     Case("probe", "f32 shuffles", partial(_shuffles, False)),
     Case("probe", "f16 shuffles", partial(_shuffles, True)),
@@ -103,4 +116,5 @@ PROBES = (
     Case("probe", "subnormal f16, multiplied", partial(_subnormals, True)),
     Case("probe", "cooperative matrices", _matrices),
     Case("probe", "counters", _counters),
+    Case("probe", "slices of a dispatch", _slices),
 )
