@@ -80,7 +80,8 @@ class EncoderRunner:
             size, self._stride = self._layout(plan.limits.rows).size, round_up(self.network.width, GROUP)
             self._description, results = lasting.allocate(size), 4 * self._stride * plan.limits.prompts
             self._stagings = [_Staging(host.allocate(size), host.allocate(results)) for _ in range(MOST_QUEUED)]
-            loader.upload(device, progress, survey.file.read_into)
+            with survey.file.reader() as read:
+                loader.upload(device, progress, read)
             survey.file.release()
             resources.callback(self._forget_steps)
             self._resources = resources.pop_all()

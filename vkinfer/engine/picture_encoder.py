@@ -51,7 +51,8 @@ class PictureEncoder:
             loader = WeightLoader(lambda size, use: lasting.allocate(size), device.description.max_allocation)
             projector.file.require_unchanged()
             self.tower = tower = projector.build(loader, ctx)
-            loader.upload(device, progress, projector.file.read_into)
+            with projector.file.reader() as read:
+                loader.upload(device, progress, read)
             projector.file.release()
 
             self.workspace = Workspace(device, lasting, scratch)

@@ -155,7 +155,8 @@ class Runner:
             ]
             self._turns = cycle(self._staging)
 
-            loader.upload(device, progress, survey.file.read_into)
+            with survey.file.reader() as read:
+                loader.upload(device, progress, read)
             survey.file.release()
             resources.callback(self.forget_steps)
             self._resources = resources.pop_all()

@@ -4,10 +4,12 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +48,10 @@ class _Mapping:
     path: Path
     content: mmap.mmap
     stamp: tuple[int, ...]  # of the file when it was opened
+
+    @cached_property
+    def address(self) -> int:
+        return np.frombuffer(self.content, np.uint8).ctypes.data
 
 
 @dataclass(frozen=True)
@@ -86,23 +92,36 @@ class GgufFile:
             before = offset % mmap.PAGESIZE
             mapping.content.madvise(mmap.MADV_RANDOM, offset - before, before + data.size)
 
-    def read_into(self, target: NDArray[np.uint8], data: NDArray[np.uint8]) -> None:
-        """Copies a piece of a tensor's data. It reads the file, as touching a mapping that was cut short is fatal."""
-        if not (found := self._find(data)):
-            target[:] = data  # it was rearranged in memory
-            return
-        mapping, offset = found
-        with suppress(FileNotFoundError), mapping.path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(target.data) == data.size:
+    @contextmanager
+    def reader(self) -> Iterator[Callable[[NDArray[np.uint8], NDArray[np.uint8]], None]]:
+        """Gives a function with which any thread can fill a target with a piece of a tensor's data.
+
+        It reads the file, as touching a mapping that was cut short is fatal. Each thread opens a shard only once.
+        """
+
+        @cache
+        def opened(path: Path, thread: int) -> BufferedReader:
+            return files.enter_context(path.open("rb"))
+
+        def read_into(target: NDArray[np.uint8], data: NDArray[np.uint8]) -> None:
+            if not (found := self._find(data)):
+                target[:] = data  # it was rearranged in memory
                 return
-        raise _changed(mapping.path)
+            mapping, offset = found
+            with suppress(FileNotFoundError):
+                (file := opened(mapping.path, threading.get_ident())).seek(offset)
+                if file.readinto(target.data) == data.size:
+                    return
+            raise _changed(mapping.path)
+
+        with ExitStack() as files:
+            yield read_into
 
     def _find(self, data: NDArray[np.uint8]) -> tuple[_Mapping, int] | None:
         """The shard that holds some data, and where."""
+        address = data.ctypes.data
         for mapping in self._mappings:
-            offset = data.ctypes.data - np.frombuffer(mapping.content, np.uint8).ctypes.data
-            if 0 <= offset < len(mapping.content):
+            if 0 <= (offset := address - mapping.address) < len(mapping.content):
                 return mapping, offset
         return None
 
