@@ -55,9 +55,10 @@ def reordering_cpu():
     """
     from vkinfer.gpu import program
     from vkinfer.gpu.commands import barriers
+    from vkinfer.gpu.description import Kind
 
     def backwards(self, part, first, record=program.Program._record):
-        if not self._device.capabilities.cpu or self._timestamps is not None:
+        if self._device.description.kind != Kind.CPU or self._timestamps is not None:
             return record(self, part, first)
         runs = [[]]
         waves = barriers(replace(piece.stage, waits=False) for piece in part)  # a counter needs this order too

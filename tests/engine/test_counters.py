@@ -87,20 +87,21 @@ def test_logits_have_the_bits_that_barriers_give(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "drafts", "fused"),
+    ("name", "sequences", "fused"),
     [
-        pytest.param("qwen35moe", True, True, marks=slow),
-        ("llama", False, False),
-        pytest.param("gpt-oss", False, True, marks=slow),
-        pytest.param("nemotron_h_moe", False, True, marks=slow),
+        pytest.param("qwen35moe", 1, True, marks=slow),
+        ("llama", 3, False),
+        pytest.param("gpt-oss", 3, True, marks=slow),
+        pytest.param("nemotron_h_moe", 3, True, marks=slow),
+        pytest.param("qwen3moe", 13, True, marks=slow),
     ],
 )
-def test_steps_of_a_few_rows_have_counters_too(name, drafts, fused, monkeypatch):
-    """Some rows of these steps are not in use, so some workgroups have no work."""
+def test_steps_of_a_few_rows_have_counters_too(name, sequences, fused, monkeypatch):
+    """Some rows of these steps are not in use, so some workgroups have no work. A lone sequence has drafts."""
     if fused:
         monkeypatch.setattr(ByToken, "default", lambda *_: True)
         monkeypatch.setattr(FusedRows, "default", FusedRows.tile)
-    elif best_device().kind == Kind.CPU:  # `matmul_few` needs NVIDIA's fragments
+    if (sequences > 4 or not fused) and best_device().kind == Kind.CPU:  # `matmul_few` needs NVIDIA's fragments
         monkeypatch.setattr(slang, "SEARCH_PATH", (TEST_SHADERS / "emulated", *slang.SEARCH_PATH))
         monkeypatch.setattr(Workspace, "fragments", {"EMULATED": True})
     always_draft(monkeypatch, 2)
@@ -109,15 +110,16 @@ def test_steps_of_a_few_rows_have_counters_too(name, drafts, fused, monkeypatch)
     monkeypatch.setattr(NgramDrafter, "draft", lambda _, lengths: {each: [9] * n for each, n in lengths.items()})
 
     def run():
-        prompts = [prompt(9)] if drafts else [prompt(9), prompt(5), prompt(3)]
+        prompts = [prompt(3 + seed % 7, seed) for seed in range(sequences)]
         model.engine.runner.kv.reset()
         generations = [endless(model, tokens, 5, temperature=0, seed=0) for tokens in prompts]
         return serve(model.engine, dict.fromkeys(generations, 0))
 
-    with load(DATA / f"{name}.gguf", parallel=3, speculate=drafts) as model:
+    with load(DATA / f"{name}.gguf", parallel=max(sequences, 3), speculate=sequences == 1) as model:
         counted, runner = run(), model.engine.runner
-        (stages,) = (each.program.stages for shape, each in runner._recorded.items() if shape.rows == 4)
-        assert sum(stage.waits for stage in stages) >= 10 and runner.counters
+        widest = max((shape for shape in runner._recorded if not shape.prompts), key=lambda shape: shape.rows)
+        assert widest.rows > sequences
+        assert sum(stage.waits for stage in runner._recorded[widest].program.stages) >= 10 and runner.counters
         use_barriers(model)
         assert list(run().values()) == list(counted.values())
         for generation, pieces in counted.items():

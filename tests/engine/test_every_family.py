@@ -45,7 +45,7 @@ def test_a_batch_and_a_cached_prefix_give_the_logits_of_a_lone_sequence(family, 
         pytest.skip("under LongRoPE, the start of a sequence has other logits than it has alone")
     forget(model)
     first = endless(model, tokens[:41], 6, temperature=0, checkpoints=[39])
-    others = [endless(model, tokens[start:end], 5, temperature=0) for start, end in ((50, 53), (10, 70))]
+    others = [endless(model, tokens[start:end], 5, temperature=0) for start, end in ((51, 54), (10, 70))]
     outcomes = serve(model.engine, {others[0]: 0, first: 1, others[1]: 2})
     longer = endless(model, tokens[:75], 3, temperature=0)
     outcomes[longer] = list(model.pieces(longer))

@@ -226,7 +226,7 @@ def test_a_prediction_head_drafts_as_on_one_device(monkeypatch):
     monkeypatch.setattr(DraftModel, "draft", recorded)
     for devices in drafts:
         with load(DATA / "qwen35.gguf", devices=devices, parallel=1, speculate=True) as model:
-            generation = endless(model, prompt(20), 12, temperature=0, seed=0)
+            generation = endless(model, prompt(18), 12, temperature=0, seed=0)  # whose drafts have no near ties
             assert_own_logits(model, generation, list(model.pieces(generation)))
     assert drafts[2].items() <= drafts[1].items() and len(drafts[2]) > 3
 

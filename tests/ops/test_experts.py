@@ -13,7 +13,7 @@ from vkinfer.ops import epilogues
 from vkinfer.ops.epilogues import Activation
 from vkinfer.ops.experts import into_experts, out_of_experts
 from vkinfer.ops.few_rows import SplitTile, TeamTile
-from vkinfer.ops.routing import Gating, route
+from vkinfer.ops.routing import ByToken, Gating, route
 from vkinfer.ops.weights import WeightLoader
 
 EXPERT_PATHS = PATHS | {
@@ -161,6 +161,7 @@ def test_a_few_sequences_get_tiles_of_a_few_tokens_without_nvidias_fragments():
     tensor, weights = random_tensor("F16", experts * 38, width)
     with open_rig() as rig:
         rig.workspace.capabilities = replace(rig.workspace.capabilities, cpu=False)
+        rig.workspace.tiles[ByToken(experts, used, 8)] = False
         step, y = rig.step(8, 7, decodes=True), rig.rows(np.zeros((0, 38)), 8 * used)
         routing = route(step, rig.rows(scores, 8), experts, used)
         into_experts(step, "in", rig.rows(x, 8), rig.loader.experts([[tensor]], experts), routing, epilogues.store(y))
