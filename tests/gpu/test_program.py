@@ -10,6 +10,7 @@ from tests.gpu.affine import affine
 from vkinfer import VkinferError
 from vkinfer.gpu.api import OutOfMemory, check, vk
 from vkinfer.gpu.commands import Clear, Copy, Stage, Write
+from vkinfer.gpu.pipelines import Pipelines
 from vkinfer.gpu.program import Program, run_once
 
 WORDS = 5000
@@ -75,6 +76,27 @@ def test_a_stage_that_is_too_long_runs_in_slices_and_has_one_time(device, words)
         program.run()
         assert len(program.command_buffers) >= 7 and len(program.seconds()) == 3
     assert_ran(words, 3)
+
+
+def test_slices_are_right_on_a_driver_that_reuses_what_it_made_of_the_same_code(device, words, monkeypatch):
+    """As NVIDIA's does. The flags of the first pipeline then count, and without that of a base, the base is ignored."""
+    first_flags, create, record = {}, Pipelines._create, Program._record_command
+
+    def reusing(pipelines, kernel, code, *rest):
+        first_flags.setdefault(code, kernel.sliced)
+        return create(pipelines, kernel, code, *rest)
+
+    def recorded(program, commands, command):
+        has_base = first_flags[device.pipelines._code(command.kernel)[0]]
+        record(program, commands, command if has_base else replace(command, first=(0, 0, 0)))
+
+    monkeypatch.setattr(Pipelines, "_create", reusing)
+    monkeypatch.setattr(Program, "_record_command", recorded)
+    device.capabilities = replace(device.capabilities, cores=2)
+    run_once(device, chain(words, [0]))
+    words.view(np.uint32)[:] = np.arange(WORDS)
+    run_once(device, chain(words, [20 * device.capabilities.submission_flops]))
+    assert_ran(words, 1)
 
 
 def test_a_device_that_cannot_overlap_waits_after_each_submission(device, words, monkeypatch):

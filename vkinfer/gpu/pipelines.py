@@ -11,6 +11,7 @@ from vkinfer.gpu.api import Handle, check, create, ffi, lib, vk
 from vkinfer.gpu.capabilities import Capabilities
 from vkinfer.gpu.description import Description
 from vkinfer.gpu.findings import refuse_wrong
+from vkinfer.gpu.instructions import with_spare_id
 from vkinfer.gpu.kernel import Kernel, define
 from vkinfer.gpu.memory_model import sharing_memory
 from vkinfer.gpu.push_constants import push_constant_format
@@ -88,7 +89,9 @@ class Pipelines:
         code = spirv(kernel, self._device_constants(kernel))
         code = sharing_memory(code) if kernel.counted else code
         code = preserving_subnormals(code, self._description.subnormal_widths)
-        return code, f"{self._driver} {self._pinned_size(kernel)} {kernel.sliced} {hashlib.sha256(code).hexdigest()}"
+        # NVIDIA's driver reuses what it made of the same code, and overlooks the flag that lets a dispatch have a base.
+        code = with_spare_id(code) if kernel.sliced else code
+        return code, f"{self._driver} {self._pinned_size(kernel)} {hashlib.sha256(code).hexdigest()}"
 
     def subgroup_size(self, kernel: Kernel) -> int:
         """The subgroup size that the kernel is compiled for."""
