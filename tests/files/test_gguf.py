@@ -80,13 +80,14 @@ def test_reads_version_2(sample):
     assert_agrees_with_the_gguf_library(patched(sample, b"GGUF", 0, u32(2)))
 
 
-def test_tensors_are_read_only_views_that_outlive_a_release(sample):
+def test_tensors_are_read_only_views_that_outlive_a_load(sample):
     file = read_gguf(sample)
     data = file.tensors["norm"].data
-    file.release()
+    with file.reader() as read:
+        read(copy := np.empty_like(data), data)
     del file
     assert not data.flags.writeable and not data.flags.owndata
-    assert data.view(np.float32).tolist() == [0, 1, 2, 3, 4]
+    assert data.view(np.float32).tolist() == copy.view(np.float32).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_vocabulary_alone_reads_but_is_no_language_model():
@@ -273,13 +274,12 @@ def test_a_load_ends_in_an_error_if_a_shard_changed_meanwhile(tmp_path, shard, c
     write_gguf(tmp_path / "m.gguf", split_max_tensors=1)
     path = sorted(tmp_path.iterdir())[shard]
     file, before = read_gguf(path), path.stat()
-    file.release()
     while path.stat().st_ctime_ns == before.st_ctime_ns:  # a file system's clock moves in steps
         path.write_bytes(bytes(0 if change == "truncated" else before.st_size))
     if change == "overwritten under its old date":
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with pytest.raises(VkinferError, match=f"{path.name} changed while it was loading"):
-        file.release()
+    with pytest.raises(VkinferError, match=f"{path.name} changed while it was loading"), file.reader():
+        pass
 
 
 def test_a_file_in_use_may_be_replaced_but_not_written_to(tmp_path):

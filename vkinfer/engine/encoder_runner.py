@@ -82,7 +82,6 @@ class EncoderRunner:
             self._stagings = [_Staging(host.allocate(size), host.allocate(results)) for _ in range(MOST_QUEUED)]
             with survey.file.reader() as read:
                 loader.upload(device, progress, read)
-            survey.file.release()
             resources.callback(self._forget_steps)
             self._resources = resources.pop_all()
 

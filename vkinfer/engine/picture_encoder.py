@@ -53,7 +53,6 @@ class PictureEncoder:
             self.tower = tower = projector.build(loader, ctx)
             with projector.file.reader() as read:
                 loader.upload(device, progress, read)
-            projector.file.release()
 
             self.workspace = Workspace(device, lasting, scratch)
             self.token_bytes = 4 * tower.mode.levels * round_up(tower.source.model_width, GROUP)

@@ -157,7 +157,6 @@ class Runner:
 
             with survey.file.reader() as read:
                 loader.upload(device, progress, read)
-            survey.file.release()
             resources.callback(self.forget_steps)
             self._resources = resources.pop_all()
 

@@ -97,6 +97,9 @@ class GgufFile:
         """Gives a function with which any thread can fill a target with a piece of a tensor's data.
 
         It reads the file, as touching a mapping that was cut short is fatal. Each thread opens a shard only once.
+
+        At its end it checks that the files didn't change, and drops their pages from this process's resident memory.
+        Tensors stay readable.
         """
 
         @cache
@@ -116,6 +119,10 @@ class GgufFile:
 
         with ExitStack() as files:
             yield read_into
+        self.require_unchanged()
+        if sys.platform != "win32":
+            for mapping in self._mappings:
+                mapping.content.madvise(mmap.MADV_DONTNEED)
 
     def _find(self, data: NDArray[np.uint8]) -> tuple[_Mapping, int] | None:
         """The shard that holds some data, and where."""
@@ -124,16 +131,6 @@ class GgufFile:
             if 0 <= (offset := address - mapping.address) < len(mapping.content):
                 return mapping, offset
         return None
-
-    def release(self) -> None:
-        """Ends a load: checks that the files didn't change, and drops their pages from this process's resident memory.
-
-        Tensors stay readable.
-        """
-        self.require_unchanged()
-        if sys.platform != "win32":
-            for mapping in self._mappings:
-                mapping.content.madvise(mmap.MADV_DONTNEED)
 
 
 def _changed(path: Path) -> VkinferError:

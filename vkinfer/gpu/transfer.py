@@ -1,6 +1,6 @@
 """Moving data to and from the device through host-visible staging memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,23 +16,35 @@ from vkinfer.gpu.workers import Workers
 SLOT_BYTES = 32 << 20
 _ALIGNMENT = 16
 _OVERREAD = 16  # a kernel that converts unaligned data reads whole words past its end
-_COPY_GRAIN = 2 << 20
+_COPY_GRAIN = 4 << 20
 
 Read = Callable[[NDArray[np.uint8], NDArray[np.uint8]], None]
 """Fills its first argument with the bytes of its second."""
 
 
 @dataclass
-class _Slot:
-    staging: Buffer
+class _Load:
+    """What goes through a slot at one time."""
+
     used: int = 0
     sources: list[tuple[int, NDArray[np.uint8]]] = field(default_factory=list)
     commands: list[Copy | Dispatch] = field(default_factory=list)
-    running: tuple[Program, int] | None = None
+
+
+@dataclass
+class _Slot:
+    """Staging memory, which threads fill and the GPU then drains."""
+
+    staging: Buffer
+    program: Program | None = None
+    filling: Iterator[None] | None = None
+    submission: int = 0
 
 
 class Uploader:
-    """Streams host arrays to the device through two slots: the host fills one while the GPU drains the other.
+    """Streams host arrays to the device through two slots: threads fill one while the GPU drains the other.
+
+    The caller's thread gathers and records the next load meanwhile, so the threads never wait for it.
 
     Arrays are read as late as `flush`. Nothing is held on the host but the slots.
     """
@@ -41,6 +53,7 @@ class Uploader:
         self._device, self._read = device, read
         self._host, self._local = Arena(device, host=True), Arena(device)
         self._copiers = Workers()  # one core can't copy from the page cache as fast as the bus takes it
+        self._load = _Load()
         self._slots: list[_Slot] = []
         try:
             self._slots = [_Slot(self._host.allocate(SLOT_BYTES)) for _ in range(2)]
@@ -54,50 +67,65 @@ class Uploader:
         for start in range(0, data.size, SLOT_BYTES):
             piece = data[start : start + SLOT_BYTES]
             landed = self._stage(piece)
-            self._slots[0].commands.append(Copy(landed, target.part(start, piece.size)))
+            self._load.commands.append(Copy(landed, target.part(start, piece.size)))
 
     def convert(self, data: NDArray[np.uint8], conversion: Callable[[Buffer], Dispatch]) -> None:
         """Bring at most `SLOT_BYTES` to the device, and run there the kernel that `conversion` gives for them."""
         landed = self._stage(data)
-        self._slots[0].commands.append(conversion(landed))
+        self._load.commands.append(conversion(landed))
 
     def flush(self) -> None:
         """Return when everything has arrived."""
-        for _ in self._slots:
-            self._send()
+        self._send()
+        for slot in self._slots:
+            self._drain(slot)
+            self._free(slot)
 
     def close(self) -> None:
         self._copiers.close()
         self._device.finish()
         for slot in self._slots:
-            if slot.running:
-                slot.running[0].close()
+            if slot.program:
+                slot.program.close()
         self._host.close()
         self._local.close()
 
     def _stage(self, data: NDArray[np.uint8]) -> Buffer:
-        if self._slots[0].used + data.size > SLOT_BYTES:
+        if self._load.used + data.size > SLOT_BYTES:
             self._send()
-        slot = self._slots[0]
-        offset = slot.used
-        slot.sources += [(offset + at, data[at : at + _COPY_GRAIN]) for at in range(0, data.size, _COPY_GRAIN)]
-        slot.used += -(-data.size // _ALIGNMENT) * _ALIGNMENT
+        load = self._load
+        offset = load.used
+        load.sources += [(offset + at, data[at : at + _COPY_GRAIN]) for at in range(0, data.size, _COPY_GRAIN)]
+        load.used += -(-data.size // _ALIGNMENT) * _ALIGNMENT
         return self._landing.part(offset, data.size)
 
     def _send(self) -> None:
-        """Start the current slot on its way, and make the other one current once it is free."""
-        slot = self._slots[0]
-        if slot.used:
-            staging = slot.staging.view()
-            list(self._copiers.each(lambda job: self._read(staging[job[0] :][: job[1].size], job[1]), slot.sources))
-            stages = [Stage("upload", [Copy(slot.staging.part(0, slot.used), self._landing)])]
-            program = Program(self._device, [*stages, Stage("place", slot.commands)])
-            self._slots[0] = _Slot(slot.staging, running=(program, program.submit()))
+        """Starts to fill the older slot with the load that has been gathered, and to drain the other."""
+        load, self._load = self._load, _Load()
+        if not load.used:
+            return
+        slot, other = self._slots
+        self._free(slot)
+        staging = slot.staging.view()
+        slot.filling = self._copiers.each(
+            lambda job: self._read(staging[job[0] :][: job[1].size], job[1]), load.sources
+        )
+        self._drain(other)
+        upload = Stage("upload", [Copy(slot.staging.part(0, load.used), self._landing)])
+        slot.program = Program(self._device, [upload, Stage("place", load.commands)])
         self._slots.reverse()
-        if running := self._slots[0].running:
-            self._device.wait(running[1])
-            running[0].close()
-            self._slots[0].running = None
+
+    def _drain(self, slot: _Slot) -> None:
+        """Gives a slot to the GPU, once it is full."""
+        if slot.program and slot.filling:
+            list(slot.filling)
+            slot.filling, slot.submission = None, slot.program.submit()
+
+    def _free(self, slot: _Slot) -> None:
+        if program := slot.program:
+            self._device.wait(slot.submission)
+            slot.program = None
+            program.close()
 
 
 def download(device: Device, buffer: Buffer, after: Sequence[Stage] = ()) -> NDArray[np.uint8]:

@@ -25,17 +25,14 @@ class Workers:
         self._closed = False
 
     def each(self, job: Callable[[Item], None], items: Sequence[Item]) -> Iterator[None]:
-        """Yields whenever an item is done, and raises what a job raised."""
+        """Starts the jobs at once. The iterator yields whenever an item is done, and raises what a job raised."""
         outcomes: _Outcomes = SimpleQueue()
         for item in items:
             self._jobs.put((partial(job, item), outcomes))
         while len(self._alive) < min(len(items), os.cpu_count() or 1, _MOST_THREADS):
             self._alive.append(_thread.allocate_lock())
             _thread.start_new_thread(self._work, (self._alive[-1],))
-        for _ in items:
-            if failure := outcomes.get():
-                raise failure
-            yield
+        return self._as_done(outcomes, len(items))
 
     def close(self) -> None:
         """Drops the jobs that have not begun. If it is interrupted, it can be called again."""
@@ -45,6 +42,13 @@ class Workers:
         for alive in self._alive:
             with alive:
                 pass
+
+    @staticmethod
+    def _as_done(outcomes: _Outcomes, count: int) -> Iterator[None]:
+        for _ in range(count):
+            if failure := outcomes.get():
+                raise failure
+            yield
 
     def _work(self, alive: _thread.LockType) -> None:
         with alive:
