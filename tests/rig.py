@@ -64,10 +64,10 @@ def best_device():
 
 
 @contextmanager
-def open_rig(disabled=(), quirks=(), needs=None):
+def open_rig(disabled=(), quirks=(), needs=None, **changed):
     """`needs` is "int-dot", "halves", "coopmat" or "fragments". What can't be emulated skips the test."""
     description = best_device()
-    allowed = capabilities(description, disabled, quirks)
+    allowed = replace(capabilities(description, disabled, quirks), **changed)
     if needs in ("int-dot", "halves"):
         allowed = replace(allowed, int_dot=description.int_dot and needs == "int-dot")
     if not {"int-dot": allowed.int_dot, "halves": allowed.fp16, "coopmat": allowed.coopmat}.get(needs, True):

@@ -10,6 +10,9 @@ public extern static const uint SUBGROUP_SIZE;
 /// False on drivers that shuffle 16-bit floats wrongly.
 public extern static const bool HALF_SHUFFLES;
 
+/// False on drivers that build a shuffle from many instructions. They have a single one to swap within four lanes.
+public extern static const bool NATIVE_SHUFFLES = true;
+
 /// Which of the workgroup's subgroups this thread is in.
 public uint subgroupId()
 {
@@ -37,8 +40,22 @@ public void subgroupBarrier()
 public bool inAnyLane(bool condition) { return WaveActiveAnyTrue(condition); }
 
 [ForceInline]
+T quadSwap<let MASK : uint, T>(T value)
+{
+    let direction = MASK - 1;
+    return spirv_asm {
+        OpCapability GroupNonUniformQuad;
+        result:$$T = OpGroupNonUniformQuadSwap Subgroup $value $direction;
+    };
+}
+
+[ForceInline]
 T rawShuffleXor<T>(T value, uint mask)
 {
+    if (!NATIVE_SHUFFLES && mask == 1)
+        return quadSwap<1>(value);
+    if (!NATIVE_SHUFFLES && mask == 2)
+        return quadSwap<2>(value);
     return spirv_asm {
         OpCapability GroupNonUniformShuffle;
         result:$$T = OpGroupNonUniformShuffleXor Subgroup $value $mask;

@@ -12,6 +12,7 @@ from vkinfer.gpu.slang import spirv
 MODES = {
     "subgroups": {},
     "quirk": {"quirks": ["amd-windows-f16-shuffle"]},
+    "quad swaps": {"native_shuffles": False},
     "shared-memory": {"disabled": ["subgroups"]},
 }
 

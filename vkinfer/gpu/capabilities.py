@@ -42,6 +42,8 @@ class Capabilities:
     they were dispatched, which has been seen only under NVIDIA's driver."""
     slices: bool = True
     """Whether a long stage may be cut, which takes dispatches that begin at another workgroup than the first."""
+    native_shuffles: bool = True
+    """Whether a shuffle is one instruction. Mesa's driver for Apple's GPUs builds it from eleven."""
     flops: float = field(default=0, repr=False, compare=False)
     """The device's speed of arithmetic, from `Speed`. No kernel depends on it."""
 
@@ -89,6 +91,7 @@ def capabilities(device: Description, disabled: Collection[str] = (), forced: Co
     return Capabilities(
         subgroup_size=subgroup_size,
         half_shuffles="half_shuffles" not in off,
+        native_shuffles=device.driver != Driver.HONEYKRISP,
         fp16=fp16,
         bf16=coopmat in device.bf16_shapes and "bf16" not in off,
         int_dot=device.int_dot and "int_dot" not in off,

@@ -25,6 +25,7 @@ class Driver(IntEnum):
     MOLTENVK = 14
     DOZEN = 23
     NVK = 24
+    HONEYKRISP = 26
 
 
 class Kind(IntEnum):

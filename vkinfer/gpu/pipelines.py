@@ -103,6 +103,7 @@ class Pipelines:
 
     def _device_constants(self, kernel: Kernel) -> str:
         constants = {"SUBGROUP_SIZE": self.subgroup_size(kernel), "HALF_SHUFFLES": self._capabilities.half_shuffles}
+        constants["NATIVE_SHUFFLES"] = self._capabilities.native_shuffles
         constants["SUBNORMAL_HALVES"] = self._capabilities.subnormal_halves
         return "\n".join(define(name, value) for name, value in constants.items())
 
