@@ -19,6 +19,10 @@ extern static const uint TILE_TOKENS;
 extern static const uint ROW_SUBGROUPS;
 /// Whether the next weights wait in registers. Where registers are scarce, other workgroups hide their loads instead.
 extern static const bool WEIGHTS_AHEAD;
+/// The groups of a row in one turn of the loop: 2, or 4 for Mesa on Intel's GPUs, which copies all the sums in each turn.
+extern static const uint TURN;
+/// Whether weights are decoded as floats. Intel's GPUs spend an instruction on each half, and more on taking pairs apart.
+extern static const bool DECODES_FLOATS;
 
 [vk::push_constant] Matmul<Tiling, Epilogue> arguments;
 
@@ -45,6 +49,14 @@ void storeOctet(uint first, uint4 words)
         tile[first + i] = words[i];
 }
 
+uint2 decode<Group : IUnpacked>(Group group, uint quad)
+{
+    if (!DECODES_FLOATS)
+        return Element.quad(group, quad);
+    let values = group.floats(quad);
+    return { Element.pack(values.xz), Element.pack(values.yw) };
+}
+
 /// A thread's share of two groups of each row, on its way from device memory to the tile.
 struct WeightShare
 {
@@ -68,7 +80,7 @@ struct WeightShare
             let group = weights[i].unpack();
             [ForceUnroll]
             for (uint octet = 0; octet < 4; octet++)
-                storeOctet(row * WEIGHT_PITCH + thread % 2 * 16 + 4 * octet, uint4(Element.quad(group, 2 * octet), Element.quad(group, 2 * octet + 1)));
+                storeOctet(row * WEIGHT_PITCH + thread % 2 * 16 + 4 * octet, uint4(decode(group, 2 * octet), decode(group, 2 * octet + 1)));
         }
     }
 }
@@ -85,7 +97,7 @@ struct InputShare
         {
             let token = min(firstToken + (i * THREADS + thread) / 4, work.end - 1);
             let row = arguments.staged + 4 * (token * roundUp(OCTETS, 16) + thread % 4);
-            octets[i] = load4(row + 16 * min(group, roundUp(GROUPS, 2) - 1));
+            octets[i] = load4(row + 16 * min(group, roundUp(GROUPS, TURN) - 1));
         }
     }
 
@@ -144,27 +156,27 @@ void main(uint3 workgroup: SV_GroupID, uint localIndex: SV_GroupIndex)
     var inputs = InputShare(work, firstToken, 0, thread);
     var weights = WeightShare(work, firstRow, 0, thread);
     [loop]
-    for (uint firstGroup = 0; firstGroup < groups; firstGroup += 2)
+    for (uint firstGroup = 0; firstGroup < groups; firstGroup += TURN)
     {
-        if (WEIGHTS_AHEAD)
-            weights.store(thread);
-        else if (THREADS <= 2 * TILE_ROWS || thread < 2 * TILE_ROWS)
-            WeightShare(work, firstRow, firstGroup, thread).store(thread);
         [ForceUnroll]
-        for (uint i = 0; i < 2; i++)
+        for (uint i = 0; i < TURN; i++)
         {
+            if (i % 2 == 0 && WEIGHTS_AHEAD)
+                weights.store(thread);
+            else if (i % 2 == 0 && (THREADS <= 2 * TILE_ROWS || thread < 2 * TILE_ROWS))
+                WeightShare(work, firstRow, firstGroup + i, thread).store(thread);
             inputs.store(thread);
             GroupMemoryBarrierWithGroupSync();
             inputs = InputShare(work, firstToken, firstGroup + i + 1, thread);
-            if (WEIGHTS_AHEAD && i == 0)
-                weights = WeightShare(work, firstRow, firstGroup + 2, thread);
+            if (i % 2 == 0 && WEIGHTS_AHEAD)
+                weights = WeightShare(work, firstRow, firstGroup + i + 2, thread);
             if (MATRIX_K >= 16)
-                multiply<GROUP / 2>(myRow * WEIGHT_PITCH + 16 * i, FIRST_INPUT + myToken * INPUT_PITCH, sums);
+                multiply<GROUP / 2>(myRow * WEIGHT_PITCH + i % 2 * 16, FIRST_INPUT + myToken * INPUT_PITCH, sums);
             else  // only a CPU has such narrow matrices, and it is slow to compile each product
             {
                 [loop]
                 for (uint word = 0; word < GROUP / 2; word += MATRIX_K / 2)
-                    multiply<MATRIX_K / 2>(myRow * WEIGHT_PITCH + 16 * i + word, FIRST_INPUT + myToken * INPUT_PITCH + word, sums);
+                    multiply<MATRIX_K / 2>(myRow * WEIGHT_PITCH + i % 2 * 16 + word, FIRST_INPUT + myToken * INPUT_PITCH + word, sums);
             }
             GroupMemoryBarrierWithGroupSync();
         }

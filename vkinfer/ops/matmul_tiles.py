@@ -158,6 +158,7 @@ class CoopmatTile:
     def launch(self, step: Step, input: Input, problem: "Matmul") -> Launch:
         capabilities = step.workspace.capabilities
         assert capabilities.coopmat is not None
+        narrow = bool(capabilities.narrow_subgroup_size)  # as on Intel's GPUs
         constants: dict[str, Constant] = {
             "THREADS": self.threads(capabilities),
             "MATRIX_M": capabilities.coopmat.m,
@@ -165,7 +166,9 @@ class CoopmatTile:
             "MATRIX_K": capabilities.coopmat.k,
             "TILE_ROWS": self.rows,
             "TILE_TOKENS": self.tokens,
-            "WEIGHTS_AHEAD": not capabilities.narrow_subgroup_size,
+            "WEIGHTS_AHEAD": not narrow,
+            "TURN": 4 if narrow else 2,
+            "DECODES_FLOATS": narrow and all(format.quantized for format in problem.formats),
             "ROW_SUBGROUPS": self.row_subgroups(capabilities.coopmat) or 1,
             "Element": problem.element(step.workspace),
         }
