@@ -91,6 +91,7 @@ def test_logits_have_the_bits_that_barriers_give(name, tmp_path):
     [
         pytest.param("qwen35moe", 1, True, marks=slow),
         ("llama", 3, False),
+        pytest.param("llama", 13, False, marks=slow),
         pytest.param("gpt-oss", 3, True, marks=slow),
         pytest.param("nemotron_h_moe", 3, True, marks=slow),
         pytest.param("qwen3moe", 13, True, marks=slow),
@@ -127,13 +128,18 @@ def test_steps_of_a_few_rows_have_counters_too(name, sequences, fused, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("path", "devices"),
-    [(LLAMA, 1), pytest.param(DATA / "qwen35moe.gguf", 1, marks=slow), pytest.param(LLAMA, 2, marks=slow)],
-    ids=["llama", "recurrent", "split"],
+    ("path", "devices", "parallel"),
+    [
+        pytest.param(LLAMA, 1, 1, id="llama"),
+        pytest.param(LLAMA, 1, 2, id="a batch", marks=slow),
+        pytest.param(DATA / "qwen35moe.gguf", 1, 1, id="recurrent", marks=slow),
+        pytest.param(LLAMA, 2, 1, id="split", marks=slow),
+    ],
 )
-def test_a_wait_that_runs_out_changes_no_token(path, devices, monkeypatch):
+def test_a_wait_that_runs_out_changes_no_token(path, devices, parallel, monkeypatch):
+    monkeypatch.setattr(FusedRows, "default", FusedRows.tile)  # so that any device has counters in a batch
     stall_attention(monkeypatch)
-    with vkinfer.load(path, 96, ",".join([str(best_device().index)] * devices), parallel=1) as model:
+    with vkinfer.load(path, 96, ",".join([str(best_device().index)] * devices), parallel=parallel) as model:
         runner, prompts = model.engine.runner, (prompt(9), prompt(5))
         assert all(each.counters for each in runner.runners)
         recovered = replies(model, *prompts)

@@ -332,7 +332,7 @@ class Attention:
             return [ScalarTile(size, lanes, min(lanes, most_queries), size // lanes) for size in (128, 64, 32)]
         sizes = (256, 128, 64, 32)
         if not self.deep:
-            if self.sequences * self.heads.count >= 4 * capabilities.cores:  # the cores are full
+            if self.sequences * self.heads.count >= 2 * capabilities.cores:  # the cores are full
                 return [ScalarTile(size, lanes, min(queries, 2), ahead=True) for size in sizes[1:]]
             return [ScalarTile(size, lanes, 1, ahead=True) for size in sizes]
         splits = divide_up(2 * capabilities.cores, self.heads.kv_count * divide_up(sharing, queries))

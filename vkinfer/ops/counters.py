@@ -26,7 +26,7 @@ from vkinfer.ops.workspace import Workspace
 POLLS = 1 << 15
 """How often a workgroup looks at its counter before it gives up. That takes something like 10 ms."""
 _SHORTEST_CHAIN = 5  # waves; Qwen4's chains of three and four were slower than barriers
-_MOST_ROWS, _MOST_MIXTURE_ROWS = 8, 32  # a mixture has more short stages; larger dense steps gained nothing
+_MOST_ROWS, _MOST_MIXTURE_ROWS = 16, 32  # a mixture has more short stages; larger dense steps gained nothing
 _THREADS = 128
 _SPACING = 128  # bytes from one counter to the next
 

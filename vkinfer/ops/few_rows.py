@@ -127,7 +127,8 @@ class FewRows:
     def _split_tile(self, cores: int) -> SplitTile:
         """A tile for `matmul_few`.
 
-        Two fragments halve the loads of activations, which pays for many tokens if every core still has work.
+        Two fragments halve the loads of activations, which pays for many tokens if every core still has work. Four
+        warps have fewer sums to add up than eight, but pay only where their workgroups come in two nearly full waves.
         """
         shape = self.matmul
         steps = divide_up(shape.columns, 4 * GROUP)
@@ -135,7 +136,7 @@ class FewRows:
             return SplitTile(2 if shape.bits <= 16 else 1, 32, min(8, power_of_two_from(steps)))
         fragments = shape.rows / 16 / cores
         tall = shape.tokens > 16 and (1 < fragments <= 2 or fragments >= 8)
-        warps = 16 if fragments <= 2 else 8
+        warps = 16 if fragments <= 2 else 4 if 12 < fragments <= 16 and shape.tokens > 8 else 8
         height = 2 if tall and shape.bits <= 16 else 1
         tokens = max(power_of_two_from(shape.tokens), 4) if shape.tokens <= 32 else 16
         return SplitTile(height, tokens, min(warps, power_of_two_from(steps)))
