@@ -105,6 +105,21 @@ def test_a_tile_that_spills_gives_way_to_the_next(monkeypatch):
 
 
 @pytest.mark.slow
+def test_latent_attention_gives_way_too(monkeypatch):
+    def statistics(pipelines, kernel):
+        constants = dict(kernel.constants)
+        is_large = constants.get("BY_ROW") and constants["QUERIES"] > 1
+        return Statistics(None, {"Spills": 9 * bool(is_large)})
+
+    monkeypatch.setattr(Pipelines, "_statistics", statistics)
+    monkeypatch.setattr(Workspace, "hears_of_spills", True)
+    path, tokens, expected = fixture("deepseek2")
+    with load(path) as model:
+        assert error(model.logits(tokens[:8], chunk=1), expected[:8]) <= TOLERANCE
+        assert not any(statistics(None, kernel).spills for kernel in model.device.pipelines._built)
+
+
+@pytest.mark.slow
 def test_attention_and_the_delta_net_give_way_too(monkeypatch):
     def statistics(pipelines, kernel):
         constants = dict(kernel.constants)

@@ -181,7 +181,7 @@ class Runner:
         if self.expert_cache:
             self.expert_cache.complete(step)
         choice = CounterChoice.of(shape, self.plan.weights, self._is_mixture)
-        if self.counters and choice and step.tile("counters", choice):
+        if self.counters and choice and step.choose("counters", choice):
             step.stages = self.counters.counted(step.stages)
         return step, logits
 

@@ -55,9 +55,9 @@ def attend(
     heads, shape = cache.heads, step.shape
     output = step.rows("attention", projections.count, heads.count * heads.size)
     layer = Layer(step, projections, preparation, cache, output, scale, sinks, causal, softcap, selected)
-    prompts = step.tile("attention", Attention(heads, cache.format, shape.rows, False)) if shape.prompts else None
+    prompts = step.choose("attention", Attention(heads, cache.format, shape.rows, False)) if shape.prompts else None
     by_row = Attention(heads, cache.format, 1, layer.deep, shape.split_rows)
-    single_rows = step.tile("attention", by_row) if shape.split_rows else None
+    single_rows = step.choose("attention", by_row) if shape.split_rows else None
     assert isinstance(single_rows, ScalarTile | None)
     if prompts or shape.verifies:
         halves = isinstance(prompts, FragmentTile | CoopmatAttentionTile)

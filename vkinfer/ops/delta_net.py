@@ -134,12 +134,12 @@ def delta_net(
         return Dispatch(variant, (*strips, count), (Out(output.buffer), *layer))
 
     dispatches = []
-    if step.shape.prompts and pending and step.tile("delta net", problem) == Reading.CHUNKS:
+    if step.shape.prompts and pending and step.choose("delta net", problem) == Reading.CHUNKS:
         prepared = _prepare_chunks(step, shape, layer)
         scan = kernel("delta_scan", THREADS=_STRIP // 16 * WARP, **shape.constants, **(step.workspace.fragments or {}))
         dispatches.append(Dispatch(scan, (*strips, step.shape.prompts), (Out(output.buffer), prepared, *layer)))
     elif step.shape.prompts:
-        dispatches.append(by_tokens(step.shape.prompts, step.tile("delta net", chunk := DeltaChunk(shape))))
+        dispatches.append(by_tokens(step.shape.prompts, step.choose("delta net", chunk := DeltaChunk(shape))))
         step.note_kernels(chunk, [dispatches[0].kernel])
     if step.shape.split_rows:
         dispatches.append(by_tokens(step.shape.split_rows, prompts=step.shape.verifies))

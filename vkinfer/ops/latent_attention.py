@@ -42,11 +42,10 @@ def attend_to_latents(
     heads, shape = cache.heads, step.shape
     output = step.rows("attention", inputs.queries.count, heads.value_size)
     layer = Layer(step, inputs.keys, Preparation(rope), cache, output, scale)
-    prompts = single_rows = None
-    if shape.prompts:
-        prompts = step.tile("attention", LatentAttention(heads, cache.format, shape.rows, False))
-    if shape.split_rows:
-        single_rows = step.tile("attention", LatentAttention(heads, cache.format, 1, layer.deep, shape.split_rows))
+    by_prompt = LatentAttention(heads, cache.format, shape.rows, False)
+    by_row = LatentAttention(heads, cache.format, 1, layer.deep, shape.split_rows)
+    prompts = step.choose("attention", by_prompt) if shape.prompts else None
+    single_rows = step.choose("attention", by_row) if shape.split_rows else None
     (halves,) = {isinstance(tile, LatentTile) for tile in (prompts, single_rows) if tile}
     assert isinstance(single_rows, RowTile | None)
 
@@ -62,5 +61,5 @@ def attend_to_latents(
     queries = store_halves(layer.queries, cache.dims, layer.scale) if halves else floats
     into = row_per_head(heads.count, heads.value_size, queries)
     head_linear(step, "query absorption", inputs.queries, heads.count, absorption, into, compress)
-    layer.attend(prompts, single_rows, prepared=True)
+    step.note_kernels(by_row, layer.attend(prompts, single_rows, prepared=True))
     return output

@@ -136,7 +136,7 @@ def route(step: Step, scores: Rows, experts: int, used: int, gating: Gating = SO
     """Chooses each token's experts from the first columns of the router's scores."""
     tokens, size = scores.count, 4 * scores.count * used
     few = suits_matvec(step) and not step.expert_cache
-    by_token = tokens == 1 or (few and step.tile("experts", ByToken(experts, used, tokens)))
+    by_token = tokens == 1 or (few and step.choose("experts", ByToken(experts, used, tokens)))
     # A kernel whose wait for a counter ran out reads old choices, which must be experts too.
     chosen = step.workspace.zeroed(f"among {experts}", size) if by_token else step.scratch("chosen", size)
     weights = step.scratch("choice weights", size)

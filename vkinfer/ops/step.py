@@ -72,11 +72,15 @@ class Step:
         """The `PageTables` of `batch.slang`, for what is this many bytes into each page."""
         return self.part("tables").part(8 * self.layout.table_length * windowed), self.layout.table_stride, offset // 4
 
-    def tile(self, layer: str, problem: Problem[Tile]) -> Tile:
-        """Returns the tile for a problem. The next stage that does arithmetic must be the one that uses it."""
+    def choose(self, layer: str, problem: Problem[Tile]) -> Tile:
+        """Returns the tile for a problem. If it has fallbacks, the caller must note the kernels that it gave."""
         self.problems.setdefault(problem, layer)
-        self._latest = problem
         return self.workspace.tile(problem)
+
+    def tile(self, layer: str, problem: Problem[Tile]) -> Tile:
+        """Like `choose`, but the kernels of the next stage that does arithmetic are noted as the problem's."""
+        self._latest = problem
+        return self.choose(layer, problem)
 
     def rows(self, name: str, count: int, columns: int) -> Rows:
         return Rows(self.scratch(name, count * round_up(columns, GROUP) * 4), count, columns)
@@ -91,12 +95,12 @@ class Step:
         self.stages.append(Stage(name, dispatches, bytes, flops))
         if flops and self._latest:
             self.note_kernels(self._latest, self.stages[-1].kernels)
+            self._latest = None
 
     def note_kernels(self, problem: Problem[Any], kernels: list[Kernel]) -> None:
         """Notes the kernels that a problem's tile gave, so that the driver can be asked whether they spill."""
         if kernels:
             self.kernels.setdefault(problem, set()).update(kernels)
-        self._latest = None
 
     def threads(self, on_gpu: int, subgroup_size: int = 0) -> int:
         """A workgroup size for simple kernels. A CPU runs a workgroup on one core, and barriers cost it much."""
