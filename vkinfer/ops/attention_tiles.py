@@ -247,8 +247,9 @@ class Attention:
             tiles = [replace(scalar, threads=t, lanes=n, queries=q, sets=t // n) for t, n, q in sizes]
         else:
             splits = {divide_up(scalar.splits, 2), scalar.splits, 2 * scalar.splits} if self.deep else {1}
-            sizes = product((128, 256, 512), lanes, sorted(splits))
-            tiles = [replace(scalar, threads=t, lanes=n, splits=s) for t, n, s in sizes]
+            queries = {scalar.queries} if self.deep else {1, scalar.queries}
+            grid = product((128, 256, 512), lanes, sorted(queries), sorted(splits))
+            tiles = [replace(scalar, threads=t, lanes=n, queries=q, splits=s) for t, n, q, s in grid]
         choices = product((False, self.can_weigh_halves(capabilities)), (0, *capabilities.other_subgroup_sizes))
         variants = [scalar.varied(halves=halves, strided=True, subgroup_size=size) for halves, size in choices]
         return [*on_matrices[:4], *others, *self._fitting([*tiles, *variants], workspace)]
