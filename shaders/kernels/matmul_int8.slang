@@ -33,6 +33,8 @@ static const uint SHARE = BUFFER / THREADS;
 static const uint TOKENS = 16 * TILE_FRAGMENTS;
 /// Adding a small integer to this float's bits adds it to its value. That converts either way, and at no cost in a sum.
 static const float WHOLE = 12582912;
+/// The byte for the largest weight that a block's codes can give. It is even, since ternary weights are half of that.
+static const float PEAK = 126;
 
 groupshared uint4 buffers[2 * TOKENS * PITCH];
 groupshared float4 tokenScales[2 * TOKENS / 4];
@@ -86,12 +88,12 @@ struct RoundedGroup
             magnitude = max(magnitude, fma(abs(terms.x), range.y - middle, abs(centres[i])));
         }
         magnitude = reduce<Max, 1, 4>(magnitude, thread, magnitudes);
-        scale = magnitude * (1.0 / 127);
+        scale = magnitude / PEAK;
 
         // Two codes at a time go through that line, in 256ths of a byte, and each result's high byte is kept.
         // A negative result borrows from its neighbour, which costs that one a 256th.
         let grain = weights.slopeGrain();
-        let toFixed = 127 * 256 / magnitude;
+        let toFixed = PEAK * 256 / magnitude;
         [ForceUnroll]
         for (uint i = 0; i < SCALES; i++)
         {

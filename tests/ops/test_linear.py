@@ -116,7 +116,7 @@ def in_bytes(values):
 COARSE = [name for name, format in FORMATS.items() if format.bits <= 6]
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "MXFP4", "IQ2_XS"] if best_device().kind == Kind.CPU else COARSE)
+@pytest.mark.parametrize("name", COARSE)
 def test_int8_matrices_lose_what_rounding_to_bytes_loses(name):
     """A format's peak is that of its codes' range, which few blocks reach. So it may lose half as much again."""
     path, (tensor, weights) = PATHS["int8-matrices"], random_tensor(name, 45, 768)
