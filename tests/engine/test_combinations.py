@@ -20,6 +20,7 @@ CONTEXT = 200
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "drafter"), [("qwen35moe", "model"), ("deepseek2", "context"), ("gpt-oss", None)])
 def test_every_request_has_the_logits_that_it_has_alone_on_one_device(name, drafter, tmp_path, monkeypatch):
+    monkeypatch.setenv("VKINFER_DISABLE", "int-dot")  # with it decoding rounds to 8 bits, which alone can cost 1%
     path, chance = DATA / f"{name}.gguf", random.Random(name)
     pairs = factors(matrices(llama_tensors(path), r"^blk\.[01]\.(attn_(q|v|qkv|output)|ssm_out)\."), 4)
     architecture = read_gguf(path).metadata.string("general.architecture")

@@ -19,6 +19,7 @@ from vkinfer.files.gguf import read_gguf
 from vkinfer.gpu import device, memory, pipelines, program
 from vkinfer.gpu.api import lib, vk
 from vkinfer.gpu.capabilities import Capabilities
+from vkinfer.gpu.description import Kind
 from vkinfer.loading import load_model
 
 OPPOSITES = {"vkAllocateMemory": "vkFreeMemory", "vkAllocateCommandBuffers": "vkFreeCommandBuffers"}
@@ -115,7 +116,8 @@ def test_stages_are_cut_for_the_depth_that_a_step_has(driver, monkeypatch):
             rows.append(logits)
     assert error(np.concatenate(rows), whole) <= TOLERANCE
     assert driver.calls["vkCmdDispatchBase"] > 0 and driver.alive() == {}
-    assert counts[2] - counts[1] < counts[-2] - counts[-3]
+    if best_device().kind == Kind.CPU:  # on a GPU, even the shallow step is cut into single workgroups
+        assert counts[2] - counts[1] < counts[-2] - counts[-3]
 
 
 def test_loading_and_closing_leaks_nothing(driver):

@@ -1,6 +1,7 @@
 """Whole models with Mamba-2: repeatable despite its chunks, and like llama.cpp at its real head sizes."""
 
 import shutil
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -22,8 +23,14 @@ def test_a_repeated_request_gets_the_same_bits_though_mamba_reads_in_chunks():
 
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama-perplexity is not on the PATH")
 def test_quantized_nemotron_with_its_real_heads_and_widths_that_are_no_multiples_of_256(tmp_path):
-    """Every expert is used, so that llama.cpp's rounding of activations to 8 bits can't change a choice."""
+    """Every expert is used, so that rounding can't change a choice.
+
+    llama.cpp gets the weights as floats: with quantized ones, its own rounding moves these logits by up to 3.4%.
+    """
     sizes = {"width": 160, "heads": 2, "kv_heads": 1, "vocab": 320, "ffn": 96, "experts": (3, 3, 96), "shared": 224}
     shape = replace(SHAPES["nemotron3-nano"], **sizes, layers=3, pattern="ME*", mamba=(4, 64, 128, 2))
-    synth.write(tmp_path / "model.gguf", shape, "q4_k_m")
-    assert test_llama_cpp.errors(tmp_path / "model.gguf").max() <= 3 * TOLERANCE
+    synth.write(path := tmp_path / "model.gguf", shape, "q4_k_m")
+    floats = tmp_path / "floats.gguf"
+    subprocess.run(["llama-quantize", "--allow-requantize", path, floats, "F32"], check=True, capture_output=True)
+    prefill, decode = test_llama_cpp.errors(path, theirs=floats).max(axis=1)
+    assert prefill <= TOLERANCE and decode <= 3 * TOLERANCE  # decoding may round activations to 8 bits

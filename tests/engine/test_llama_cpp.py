@@ -31,9 +31,9 @@ VARIATIONS = {
 }
 
 
-def errors(path, ctx=TOKENS):
-    """Of each position, in prefill and in decode."""
-    tokens, expected = peer_logits(str(path), "--device", "none", "--threads", "1")
+def errors(path, ctx=TOKENS, theirs=None):
+    """Of each position, in prefill and in decode. llama.cpp may be given another file of the same weights."""
+    tokens, expected = peer_logits(str(theirs or path), "--device", "none", "--threads", "1")
     with load(path, ctx) as model:
         return np.array([differences(model.logits(tokens, n)[TOKENS // 2 : -1], expected) for n in (None, 1)])
 

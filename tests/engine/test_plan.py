@@ -176,9 +176,14 @@ def test_a_model_runs_from_host_memory_and_in_many_buffers(monkeypatch):
     monkeypatch.setattr(weights, "PART_BYTES", 36_000)  # two of the eight experts, or most of the embeddings
     survey = Survey(read_gguf(path), "f16")
     cap = (32 << 20) + survey.scratch(512, 16) + survey.bytes(survey.pools(CONTEXT, 512)) + survey.weights() // 2
-    sizes, allocate = [], Block._allocate
-    monkeypatch.setattr(Block, "_allocate", lambda *args: sizes.append(args[0].size * (not args[2])) or allocate(*args))
+    held, allocate, close = {}, Block._allocate, Block.close
+
+    def counted(block, device, host):
+        held[block] = 0 if host else block.size
+        return allocate(block, device, host)
+
+    monkeypatch.setattr(Block, "_allocate", counted)
+    monkeypatch.setattr(Block, "close", lambda block: (held.pop(block, 0), close(block)))
     with pytest.warns(VkinferWarning, match="embeddings, .* of experts"), load(path, max_memory=cap) as model:
-        upload = max(sizes)  # it is freed before any step runs
         assert max(error(model.logits(tokens, chunk), expected) for chunk in (1, None)) <= TOLERANCE
-        assert sum(sizes) - upload <= cap
+        assert 0 < sum(held.values()) <= cap

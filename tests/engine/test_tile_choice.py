@@ -111,6 +111,7 @@ def test_latent_attention_gives_way_too(monkeypatch):
         is_large = constants.get("BY_ROW") and constants["QUERIES"] > 1
         return Statistics(None, {"Spills": 9 * bool(is_large)})
 
+    monkeypatch.setenv("VKINFER_DISABLE", "coopmat")  # only scalar attention has smaller tiles to fall back on
     monkeypatch.setattr(Pipelines, "_statistics", statistics)
     monkeypatch.setattr(Workspace, "hears_of_spills", True)
     path, tokens, expected = fixture("deepseek2")

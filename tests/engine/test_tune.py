@@ -30,6 +30,12 @@ def own_tiles(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_path", lambda kind, key: (tmp_path / "tiles") if kind == "tiles" else path(kind, key))
 
 
+@pytest.fixture(autouse=True)
+def tiles_alone(monkeypatch):
+    """Whether to use counters is a choice with no tile that could be made faulty."""
+    monkeypatch.setenv("VKINFER_DISABLE", "counters")
+
+
 def stage_a_contest(model, monkeypatch, rival_seconds=None, skipped="attention output F16"):
     """Each problem of a decode step gets two candidates: a faulty one, which is the fastest, and a real rival.
 
