@@ -131,3 +131,10 @@ def test_every_tile_that_a_gpu_may_get_is_within_its_limits(name):
                     size = tile.subgroup_size or has.subgroup_size
                     assert size in has.subgroup_sizes and threads % size == 0, tile
                     assert threads <= has.most_threads(tile.subgroup_size), tile
+
+
+@pytest.mark.parametrize(("rows", "cores", "tokens"), [(6144, 132, 64), (28672, 132, 128), (6144, 32, 128)])
+def test_a_portable_tile_is_halved_where_its_last_wave_would_leave_many_cores_idle(rows, cores, tokens):
+    with like(described.PASCAL, cores=cores) as rig:
+        tile = matmul_of(("Q4_K",), rig.workspace.capabilities, rows, 4096, 512).default(rig.workspace)
+    assert (tile.rows, tile.tokens) == (128, tokens)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from itertools import product, starmap
+from itertools import dropwhile, product, starmap
 from typing import NamedTuple
 
 from vkinfer.gpu.commands import Dispatch
-from vkinfer.ops.arithmetic import divide_up
+from vkinfer.ops.arithmetic import divide_up, round_up
 from vkinfer.ops.epilogues import Epilogue
 from vkinfer.ops.formats import Format
 from vkinfer.ops.fragments import BFLOAT, HALF
@@ -133,14 +133,21 @@ class Matmul:
     def fallbacks(self, workspace: Workspace) -> list[MatmulTile]:
         """The tiles to try while registers spill.
 
-        They go from the largest that gives every core a workgroup, down to the one that needs fewest registers.
+        They go from the largest that gives every core a workgroup, down to the one that needs fewest registers. Without
+        matrix hardware a smaller tile is nearly as fast, so there the first must also keep the cores evenly busy.
         """
         if (family := self.family(workspace)) in (Family.INT8, Family.REGISTERS):
             return []
         tiles = self._coopmat_tiles(workspace) if family == Family.COOPMAT else self._portable_tiles(workspace)
         tiles = [tile for tile in tiles if tile.tokens <= max(self.tokens, 32) and self._fits(tile, workspace)]
-        filling = [tile for tile in tiles if self._workgroups(tile) >= workspace.capabilities.cores]
-        return filling or tiles[-2:]
+        cores = workspace.capabilities.cores
+
+        def is_uneven(tile: MatmulTile) -> bool:
+            """Whether the cores would be idle for over a quarter of the time, waiting for those with one more."""
+            return family == Family.PORTABLE and self._workgroups(tile) < 0.75 * round_up(self._workgroups(tile), cores)
+
+        filling = [tile for tile in tiles if self._workgroups(tile) >= cores]
+        return list(dropwhile(is_uneven, filling)) or filling or tiles[-2:]
 
     def _coopmat_tiles(self, workspace: Workspace) -> list[MatmulTile]:
         """The tiles for `matmul_coopmat`.
