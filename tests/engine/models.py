@@ -10,6 +10,7 @@ from gguf import GGUFReader, GGUFWriter
 
 import vkinfer
 from tests.rig import best_device
+from vkinfer.gpu.memory import Block
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -35,6 +36,19 @@ def forget(model):
     """Empty the prefix cache."""
     model.engine.cancel_all()
     model.engine.runner.kv.reset()
+
+
+def track_blocks(monkeypatch):
+    """Returns a dictionary that from now on has each live block, with the device memory that it takes."""
+    sizes, allocate, close = {}, Block.__init__, Block.close
+
+    def noted(block, device, size, host):
+        sizes[block] = 0 if host else size
+        allocate(block, device, size, host)
+
+    monkeypatch.setattr(Block, "__init__", noted)
+    monkeypatch.setattr(Block, "close", lambda block: (sizes.pop(block, 0), close(block)))
+    return sizes
 
 
 def ids(pieces):

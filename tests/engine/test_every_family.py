@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.engine.models import DATA, TOLERANCE, fixture, forget, ids
+from tests.engine.models import DATA, TOLERANCE, fixture, forget, ids, track_blocks
 from tests.engine.test_batching import assert_own_logits, endless, serve
 from tests.engine.test_drafts import always_draft, load
 from vkinfer.engine.drafts import NgramDrafter
-from vkinfer.gpu.memory import Block
 
 CONTEXT = 96
 
@@ -18,15 +17,8 @@ pytestmark = pytest.mark.slow
 def family(request):
     """The model, its recorded tokens and logits, and the sizes of the allocations that it holds on the device."""
     path, tokens, expected = fixture(request.param)
-    sizes, allocate, close = {}, Block.__init__, Block.close
-
-    def noted(block, device, size, host):
-        sizes[block] = 0 if host else size
-        allocate(block, device, size, host)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Block, "__init__", noted)
-        patch.setattr(Block, "close", lambda block: (sizes.pop(block, 0), close(block)))
+        sizes = track_blocks(patch)
         patch.setattr("vkinfer.loading._head_for", lambda *_: None)  # the drafts below are dictated
         with load(path, CONTEXT, parallel=3) as model:
             yield model, tokens, expected, sizes

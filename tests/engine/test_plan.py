@@ -11,7 +11,7 @@ from gguf import GGML_QUANT_SIZES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.models import CONTEXT, DATA, TOLERANCE, fixture, load
+from tests.engine.models import CONTEXT, DATA, TOLERANCE, fixture, load, track_blocks
 from tests.rig import error, open_rig
 from vkinfer import VkinferError, VkinferWarning
 from vkinfer.arch.families import architectures
@@ -20,7 +20,7 @@ from vkinfer.engine.plan import plan as plan_on
 from vkinfer.engine.steps import all_shapes
 from vkinfer.engine.survey import Survey
 from vkinfer.files.gguf import GgufFile, Metadata, Tensor, read_gguf
-from vkinfer.gpu.memory import Block, Buffer
+from vkinfer.gpu.memory import Buffer
 from vkinfer.ops import weights
 from vkinfer.ops.batch import PAGE
 from vkinfer.ops.sample import sample
@@ -176,14 +176,7 @@ def test_a_model_runs_from_host_memory_and_in_many_buffers(monkeypatch):
     monkeypatch.setattr(weights, "PART_BYTES", 36_000)  # two of the eight experts, or most of the embeddings
     survey = Survey(read_gguf(path), "f16")
     cap = (32 << 20) + survey.scratch(512, 16) + survey.bytes(survey.pools(CONTEXT, 512)) + survey.weights() // 2
-    held, allocate, close = {}, Block._allocate, Block.close
-
-    def counted(block, device, host):
-        held[block] = 0 if host else block.size
-        return allocate(block, device, host)
-
-    monkeypatch.setattr(Block, "_allocate", counted)
-    monkeypatch.setattr(Block, "close", lambda block: (held.pop(block, 0), close(block)))
+    held = track_blocks(monkeypatch)
     with pytest.warns(VkinferWarning, match="embeddings, .* of experts"), load(path, max_memory=cap) as model:
         assert max(error(model.logits(tokens, chunk), expected) for chunk in (1, None)) <= TOLERANCE
         assert 0 < sum(held.values()) <= cap
